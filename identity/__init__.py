@@ -1,0 +1,45 @@
+"""Reproducible, auditable CUDA builds and runs.
+
+Names are imported on first use, so `import identity` costs next to nothing.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from identity.errors import CompileError as CompileError
+from identity.errors import IdentityError as IdentityError
+from identity.errors import IdentityWarning as IdentityWarning
+from identity.errors import UncacheableError as UncacheableError
+
+if TYPE_CHECKING:
+    from identity import audit as audit
+    from identity import cache as cache
+    from identity import graph as graph
+    from identity import policies as policies
+    from identity.artifacts import ArtifactSet as ArtifactSet
+    from identity.cache import Artifact as Artifact
+    from identity.cache import compile as compile
+    from identity.records import record as record
+
+__version__ = "0.1.0"
+
+_PACKAGES = ("audit", "cache", "graph", "policies")
+_HOMES = {
+    "Artifact": "cache",
+    "ArtifactSet": "artifacts",
+    "compile": "cache",
+    "record": "records",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return import_module(f"identity.{name}")
+    if name in _HOMES:
+        value = globals()[name] = getattr(import_module(f"identity.{_HOMES[name]}"), name)
+        return value
+    raise AttributeError(f"module 'identity' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_PACKAGES, *_HOMES})

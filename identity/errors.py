@@ -1,0 +1,66 @@
+"""The exceptions that every layer shares, and the one way to warn."""
+
+import os
+import sys
+import warnings
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from identity.findings import Finding
+
+
+class IdentityError(Exception):
+    """The base of every exception that this package raises."""
+
+
+class InputError(IdentityError, ValueError):
+    """An argument, setting or file cannot be used as given."""
+
+
+class ToolchainError(IdentityError):
+    """A compiler is missing, or failed for a reason other than the source."""
+
+
+class CompileError(IdentityError):
+    """The compiler rejected the source. `log` is what it said."""
+
+    def __init__(self, message: str, log: str = "") -> None:
+        super().__init__(f"{message}\n{log}".rstrip())
+        self.log = log
+
+
+class UncacheableError(IdentityError):
+    """A kernel cannot be cached, and the strict setting is on. `findings` say why."""
+
+    def __init__(self, message: str, findings: "tuple[Finding, ...]" = ()) -> None:
+        super().__init__(message)
+        self.findings = findings
+
+
+class DriverError(IdentityError):
+    """The CUDA driver is missing, or refused a call. `code` is the CUresult, if there is one."""
+
+    def __init__(self, message: str, code: int | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class IdentityWarning(UserWarning):
+    """Work went on, but slower or with less protection than it should have."""
+
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+_warned: set[Hashable] = set()
+
+
+def warn(message: str, *, once: Hashable = None) -> None:
+    """Warn at the user's own line; with `once`, only the first time that subject comes up."""
+    if once is not None:
+        if once in _warned:
+            return
+        _warned.add(once)
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, IdentityWarning, stacklevel=level)

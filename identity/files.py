@@ -1,0 +1,57 @@
+"""Content hashes of files, remembered for as long as a file provably has not changed."""
+
+import hashlib
+import os
+import time
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Protocol
+
+Stamp = tuple[int, int, int, int, int]
+
+# The ctime is what makes a stamp sound: every write moves it, and no call can set it back.
+stamp: Callable[[os.stat_result], Stamp] = attrgetter(
+    "st_dev", "st_ino", "st_size", "st_mtime_ns", "st_ctime_ns"
+)
+
+# Some file systems count time in steps of up to two seconds. A second write within the same step
+# leaves the stamp as it was, so a stamp vouches for nothing until its step is over.
+SETTLING_NS = 2_000_000_000
+
+
+def is_settled(status: os.stat_result, now_ns: int) -> bool:
+    """Whether any write after `now_ns` is certain to change this file's stamp."""
+    return status.st_ctime_ns < now_ns - SETTLING_NS
+
+
+class Memory(Protocol):
+    """Where hashes outlive the process."""
+
+    def recall(self, stamp: Stamp) -> str | None: ...
+    def remember(self, stamp: Stamp, sha256: str) -> None: ...
+
+
+class FileHashes:
+    """Hashes big files, such as libraries and compilers, once. Safe to share between threads."""
+
+    def __init__(self, memory: Memory | None = None) -> None:
+        self._memory = memory
+        self._known: dict[Stamp, str] = {}
+
+    def sha256(self, path: str | os.PathLike[str]) -> str:
+        """Raises OSError if the file cannot be read, or changes while it is."""
+        now = time.time_ns()
+        with open(path, "rb", buffering=0) as file:
+            status = os.fstat(file.fileno())
+            before = stamp(status)
+            if known := self._known.get(before) or (self._memory and self._memory.recall(before)):
+                self._known[before] = known
+                return known
+            sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+            if stamp(os.fstat(file.fileno())) != before:
+                raise OSError(f"{path} changed while it was being hashed")
+        if is_settled(status, now):
+            self._known[before] = sha256
+            if self._memory:
+                self._memory.remember(before, sha256)
+        return sha256

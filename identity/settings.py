@@ -1,0 +1,43 @@
+"""Reading `IDENTITY_*` variables. They are read at each use, so a change takes effect at once."""
+
+import os
+import re
+
+from identity.errors import InputError
+
+_FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
+    ("0", "false", "no", "off"), False
+)
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([KMGT])(?:i?B)?|B)?", re.IGNORECASE)
+
+
+def text(name: str) -> str | None:
+    """The variable's value; None if it is unset or empty."""
+    return os.environ.get(name) or None
+
+
+def flag(name: str) -> bool:
+    value = text(name) or "0"
+    try:
+        return _FLAGS[value.strip().lower()]
+    except KeyError:
+        raise InputError(f"{name} is {value!r}; set it to 1 or 0") from None
+
+
+def seconds(name: str, default: float) -> float:
+    if (value := text(name)) is None:
+        return default
+    if not re.fullmatch(r"\d{1,7}(\.\d+)?", value.strip()):
+        raise InputError(f"{name} is {value!r}; set it to a number of seconds, such as 30")
+    return float(value)
+
+
+def size(name: str, default: int) -> int:
+    return default if (value := text(name)) is None else parse_size(value, name)
+
+
+def parse_size(value: str, what: str) -> int:
+    """Bytes from text such as "512M" or "5 GiB". Units are powers of 1024."""
+    if not (match := _SIZE.fullmatch(value.strip())):
+        raise InputError(f"{what} is {value!r}; set it to a size, such as 512M or 5G")
+    return int(float(match[1]) * 1024 ** " KMGT".index((match[2] or " ").upper()))

@@ -1,0 +1,74 @@
+"""What every toolchain is asked, and what it answers."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
+
+from identity.artifacts import Kind
+from identity.findings import Finding
+from identity.headers.manifest import Reader
+from identity.libraries import Binary
+from identity.records import incidental, label, record
+
+
+@record("identity.compiler")
+class Compiler:
+    name: str = label()
+    parts: tuple[Binary, ...]  # every library and program that shapes the output
+    environment: Mapping[str, str]  # the variables that it reads, where they are set
+    version: str = incidental()
+    found_by: str = incidental()  # why this one was chosen
+
+    @property
+    def known(self) -> bool:
+        return all(part.sha256 for part in self.parts)
+
+
+class Job(NamedTuple):
+    """One compile. Only `roots` says where anything is; the rest is the same on any machine."""
+
+    source: bytes  # no byte-order mark and LF line ends, or Tile IR
+    name: str  # never an absolute path
+    arch: str
+    kind: Kind
+    options: tuple[str, ...]  # as the user gave them, less the include folders
+    headers: Mapping[str, bytes]  # in memory
+    names: tuple[str, ...]  # C++ name expressions
+    roots: tuple[str, ...]  # the source's folder ("" is the working one), then the include path
+    seed: int = 0  # for the names that the compiler would otherwise draw at random
+
+
+class Analysis(NamedTuple):
+    findings: tuple[Finding, ...]  # why the job may not be cached; empty if it may
+    uses_paths: bool  # the output can depend on where the files are, in a way it does not show
+
+
+class Output(NamedTuple):
+    data: bytes
+    log: str
+    symbols: Mapping[str, str]  # name expression -> mangled name
+    read: frozenset[str] | None  # the headers it opened, if the compiler can tell
+
+
+class Toolchain(Protocol):
+    @property
+    def compiler(self) -> Compiler: ...
+
+    @property
+    def kinds(self) -> tuple[Kind, ...]: ...
+
+    @property
+    def include_dirs(self) -> tuple[str, ...]:
+        """The toolkit's own headers, which are searched after the user's."""
+
+    def architectures(self) -> tuple[int, ...]:
+        """The compute capabilities that it knows, ascending: 75, 80 and so on."""
+
+    def analyse(self, job: Job, reader: Reader) -> Analysis:
+        """Look, through `reader`, at every path that can affect the job.
+
+        Runs on another thread while `compile` does. A source that is wrong or cannot be bounded
+        gives findings, never an exception.
+        """
+
+    def compile(self, job: Job) -> Output:
+        """Raises CompileError if the source is at fault, ToolchainError if the tool is."""

@@ -1,0 +1,32 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from identity import device, errors
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not device.devices():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def store_dir(tmp_path_factory, monkeypatch):
+    """Every test has an empty store of its own, default settings, and has not been warned yet."""
+    for name in [name for name in os.environ if name.startswith("IDENTITY_")]:
+        monkeypatch.delenv(name)
+    path = tmp_path_factory.mktemp("cache") / "store"
+    monkeypatch.setenv("IDENTITY_CACHE_DIR", str(path))
+    monkeypatch.setattr(errors, "_warned", set())
+    return path
+
+
+@pytest.fixture
+def workdir(tmp_path, monkeypatch):
+    """An empty working directory."""
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
