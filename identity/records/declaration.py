@@ -2,8 +2,7 @@
 
 import enum
 from collections.abc import Callable
-from functools import cache
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, TypeVar, cast, dataclass_transform
 
 import attrs
 
@@ -41,8 +40,10 @@ def record(domain: str) -> Callable[[type[T]], type[T]]:
         raise TypeError('record needs a domain, as in @record("myproject.tuning")')
 
     def declare(cls: type[T]) -> type[T]:
-        cls.__domain__ = domain  # type: ignore[attr-defined]
-        return attrs.frozen(cls)
+        made: Any = attrs.frozen(cls)
+        made.__domain__ = domain
+        made.__roles__ = {f.name: f.metadata.get(Role, Role.ESSENTIAL) for f in attrs.fields(made)}
+        return cast(type[T], made)
 
     return declare
 
@@ -52,7 +53,6 @@ def is_record(value: object) -> bool:
     return "__domain__" in type(value).__dict__
 
 
-@cache
-def roles(cls: type) -> dict[str, Role]:
+def roles(cls: Any) -> dict[str, Role]:
     """Each field's role, in the order of declaration."""
-    return {field.name: field.metadata.get(Role, Role.ESSENTIAL) for field in attrs.fields(cls)}
+    return cast(dict[str, Role], cls.__roles__)
