@@ -6,6 +6,7 @@ Names are imported on first use, so `import identity` costs next to nothing.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from identity.errors import CacheMissError as CacheMissError
 from identity.errors import CompileError as CompileError
 from identity.errors import IdentityError as IdentityError
 from identity.errors import IdentityWarning as IdentityWarning

@@ -38,6 +38,14 @@ class UncacheableError(IdentityError):
         self.findings = findings
 
 
+class CacheMissError(IdentityError):
+    """A kernel is not in the cache, and the fail-on-miss setting is on."""
+
+
+class StoreError(IdentityError):
+    """The store cannot be used. A compile never raises this: it warns and goes on."""
+
+
 class DriverError(IdentityError):
     """The CUDA driver is missing, or refused a call. `code` is the CUresult, if there is one."""
 

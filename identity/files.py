@@ -14,14 +14,16 @@ stamp: Callable[[os.stat_result], Stamp] = attrgetter(
     "st_dev", "st_ino", "st_size", "st_mtime_ns", "st_ctime_ns"
 )
 
-# Some file systems count time in steps of up to two seconds. A second write within the same step
-# leaves the stamp as it was, so a stamp vouches for nothing until its step is over.
-SETTLING_NS = 2_000_000_000
+# File times advance in steps: a kernel tick of up to 10 ms, or as much as two seconds on a file
+# system that keeps no fractions. A second write within one step leaves the stamp as it was.
+SETTLING_NS = 25_000_000
+_COARSE_SETTLING_NS = 2_000_000_000 + SETTLING_NS
 
 
 def is_settled(status: os.stat_result, now_ns: int) -> bool:
     """Whether any write after `now_ns` is certain to change this file's stamp."""
-    return status.st_ctime_ns < now_ns - SETTLING_NS
+    coarse = status.st_ctime_ns % 10_000_000 == 0
+    return status.st_ctime_ns < now_ns - (_COARSE_SETTLING_NS if coarse else SETTLING_NS)
 
 
 class Memory(Protocol):

@@ -10,7 +10,7 @@ A field holds None, a bool, int, float, str, bytes or enum, another record, or a
 str-keyed mapping of those.
 """
 
-from identity.records.declaration import incidental, is_record, label, or_unknown, record
+from identity.records.declaration import incidental, is_record, label, or_unknown, record, replace
 from identity.records.difference import Difference, diff
 from identity.records.framing import digest
 from identity.records.plain import from_json, to_json
@@ -25,5 +25,6 @@ __all__ = [
     "label",
     "or_unknown",
     "record",
+    "replace",
     "to_json",
 ]

@@ -53,6 +53,11 @@ def is_record(value: object) -> bool:
     return "__domain__" in type(value).__dict__
 
 
+def replace(value: T, **changes: object) -> T:
+    """A copy of a record, with these fields changed."""
+    return cast(T, attrs.evolve(cast(Any, value), **changes))
+
+
 def roles(cls: Any) -> dict[str, Role]:
     """Each field's role, in the order of declaration."""
     return cast(dict[str, Role], cls.__roles__)

@@ -1,0 +1,100 @@
+"""From the arguments of `compile` to a checked `Job`."""
+
+import os
+from collections.abc import Iterable, Mapping
+
+from identity.artifacts import Kind
+from identity.errors import InputError
+from identity.toolchain import target
+from identity.toolchain.job import Job, Toolchain
+from identity.toolchain.options import take
+
+MAX_SOURCE_BYTES = 64 << 20
+
+PathLike = str | os.PathLike[str]
+
+
+def make_job(
+    toolchain: Toolchain,
+    source: str | bytes | os.PathLike[str],
+    name: str | None,
+    arch: str | None,
+    kind: str,
+    include_dirs: Iterable[PathLike],
+    options: Iterable[str],
+    headers: Mapping[str, str] | None,
+    names: Iterable[str],
+) -> Job:
+    """Raises InputError that names the argument at fault."""
+    folder, name = os.path.split(_texts(name, "name")[0]) if name else ("", "")
+    if isinstance(source, os.PathLike):
+        folder, file_name = os.path.split(os.fspath(source))
+        name, source = name or file_name, _read(source)
+    name = name or "kernel.cu"
+    if not isinstance(source, str | bytes):
+        raise InputError(f"the source is a {type(source).__name__}; pass text, bytes or a Path")
+    if len(source) > MAX_SOURCE_BYTES:
+        raise InputError(f"{name} is larger than the limit of {MAX_SOURCE_BYTES >> 20} MiB")
+    if toolchain.compiler.name != "tileiras":
+        source = _clean(source, name)
+    elif isinstance(source, str):
+        raise InputError("tileiras compiles Tile IR bytecode; pass bytes or a Path, not text")
+
+    folders, options = take(_texts(options, "options"), "-I", "--include-path")
+    targets, options = take(options, "-arch", "--gpu-architecture")
+    if len({*targets, arch} - {None}) > 1:
+        raise InputError(f"the options ask for {' and '.join(targets)}; name one target, as arch")
+    if kind not in _KINDS:
+        raise InputError(f"there is no kind {kind!r}; choose from {', '.join(toolchain.kinds)}")
+    arch, kind = target.resolve(toolchain, targets[0] if targets else arch, _KINDS[kind])
+
+    searched = (*_texts(include_dirs, "include_dirs"), *folders, *toolchain.include_dirs)
+    return Job(
+        source=source,
+        name=name,
+        arch=arch,
+        kind=kind,
+        options=options,
+        headers={key: _clean(headers[key], key) for key in _texts(headers, "headers")}
+        if headers
+        else {},
+        names=_texts(names, "names"),
+        roots=(folder, *(path or "." for path in searched)),
+    )
+
+
+_KINDS = {kind.value: kind for kind in Kind}
+
+
+def _read(path: os.PathLike[str]) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            # Asking for the limit outright would allocate it, on every cache hit.
+            return file.read(min(os.fstat(file.fileno()).st_size or 1 << 62, MAX_SOURCE_BYTES) + 1)
+    except OSError as error:
+        raise InputError(f"{os.fspath(path)} cannot be read: {error.strerror}") from error
+
+
+def _clean(text: str | bytes, name: str) -> bytes:
+    """The text as the compiler gets it: no byte-order mark, which NVRTC rejects, and LF ends."""
+    if not isinstance(text, str | bytes):
+        raise InputError(f"the header {name} is a {type(text).__name__}; pass its text")
+    data = text.encode(errors="surrogateescape") if isinstance(text, str) else text
+    if b"\0" in data:  # NVRTC would stop reading there, without a word
+        line = data.count(b"\n", 0, data.index(b"\0")) + 1
+        raise InputError(f"{name}:{line} holds a NUL byte; if it is UTF-16, save it as UTF-8")
+    return data.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
+
+
+def _texts(values: PathLike | Iterable[PathLike], argument: str) -> tuple[str, ...]:
+    """One text stands for itself, not for its letters."""
+    if not values:
+        return ()
+    try:
+        single = isinstance(values, str | os.PathLike)
+        texts = tuple(map(os.fsdecode, [values] if single else values))  # type: ignore[arg-type]
+    except TypeError as error:
+        raise InputError(f"{argument} should be text: {error}") from None
+    if "\0" in "".join(texts):
+        raise InputError(f"{argument} holds a NUL character")
+    return texts

@@ -1,0 +1,102 @@
+"""Compiled code as users hold it, and as the store keeps it."""
+
+import enum
+import hashlib
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from types import MappingProxyType
+from typing import TYPE_CHECKING
+
+import attrs
+
+from identity.artifacts import ArtifactIdentity, Kind
+from identity.cache.envelope import Damaged, Entry
+from identity.cache.keys import CompileKey
+from identity.errors import InputError
+from identity.findings import Finding
+from identity.records import from_json, record, to_json
+from identity.records.declaration import roles
+from identity.toolchain.job import Compiler
+
+if TYPE_CHECKING:
+    from identity.cache.loading import Module
+
+
+class Origin(enum.StrEnum):
+    COMPILED = "compiled"
+    MEMORY = "memory"
+    DISK = "disk"
+    REMOTE = "remote"
+
+
+def _read_only(symbols: Mapping[str, str]) -> Mapping[str, str]:
+    return MappingProxyType(dict(symbols))  # every hit hands out the same artifact
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Artifact:
+    name: str
+    kind: Kind
+    key: str | None  # None if it may not be cached; `findings` then say why
+    origin: Origin
+    data: bytes = attrs.field(repr=lambda data: f"<{len(data)} bytes>")
+    findings: tuple[Finding, ...] = ()
+    log: str = attrs.field(default="", repr=False)
+    symbols: Mapping[str, str] = attrs.field(factory=dict, converter=_read_only, repr=False)
+    # What the key is the digest of, and the folders that its manifest refers to.
+    inputs: CompileKey | None = attrs.field(default=None, repr=False)
+    roots: tuple[str, ...] = attrs.field(default=(), repr=False)
+    _builder: "Callable[[Artifact], Artifact] | None" = attrs.field(default=None, repr=False)
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.data).hexdigest()
+
+    @property
+    def identity(self) -> ArtifactIdentity:
+        return ArtifactIdentity(self.key, self.kind, self.digest)
+
+    @property
+    def arch(self) -> str | None:
+        return self.inputs.request.arch if self.inputs else None
+
+    @property
+    def compiler(self) -> Compiler | None:
+        return self.inputs.request.compiler if self.inputs else None
+
+    def load(self) -> "Module":
+        """Its kernels and globals, in the current context."""
+        from identity.cache.loading import load
+
+        return load(self)
+
+    def rebuild(self) -> "Artifact":
+        """Evict this artifact and build it again, consulting no cache."""
+        if self._builder is None:
+            raise InputError(f"{self.name} did not come from a source, so it cannot be rebuilt")
+        return self._builder(self)
+
+
+@record("identity.stored-artifact")
+class _Metadata:
+    name: str
+    log: str
+    symbols: Mapping[str, str]
+    inputs: CompileKey | None
+    roots: tuple[str, ...]
+
+
+def to_entry(artifact: Artifact) -> Entry:
+    assert artifact.key is not None
+    metadata = _Metadata(**{name: getattr(artifact, name) for name in roles(_Metadata)})
+    return Entry(artifact.key, artifact.kind, to_json(metadata), artifact.data)
+
+
+def from_entry(entry: Entry, origin: Origin) -> Artifact:
+    """Raises Damaged if the entry does not hold an artifact."""
+    try:
+        metadata, kind = from_json(_Metadata, entry.metadata), Kind(entry.kind)
+    except ValueError as error:
+        raise Damaged(f"it does not describe an artifact: {error}") from error
+    fields = {name: getattr(metadata, name) for name in roles(_Metadata)}
+    return Artifact(kind=kind, key=entry.key, origin=origin, data=entry.payload, **fields)

@@ -1,0 +1,168 @@
+"""`compile`: from memory, else from the store, else from the compiler."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import attrs
+
+from identity import toolchain
+from identity.cache import lookup, outcomes, tally
+from identity.cache import store as stores
+from identity.cache.arguments import PathLike, make_job
+from identity.cache.artifact import Artifact, Origin
+from identity.cache.keys import CompileKey, Request, spell
+from identity.cache.store import Store
+from identity.cache.witness import Witness, witness
+from identity.headers.manifest import Reader
+from identity.records import digest, replace
+from identity.toolchain.job import Job, Toolchain
+
+
+def compile(
+    source: str | bytes | os.PathLike[str],
+    name: str | None = None,
+    arch: str | None = None,
+    kind: str = "cubin",
+    include_dirs: Iterable[PathLike] = (),
+    options: Iterable[str] = (),
+    headers: Mapping[str, str] | None = None,
+    names: Iterable[str] = (),
+    compiler: str = "nvrtc",
+    revisions: Mapping[str, Any] | None = None,
+    *,
+    cache: bool = True,
+    strict: bool | None = None,
+) -> Artifact:
+    """Compile a kernel, or return the very bytes that compiling it now would give.
+
+    Args:
+        source: CUDA C++ text, the `Path` of a file, or Tile IR bytes.
+        name: The program's name; by default the file's, or "kernel.cu".
+        arch: Such as "sm_90"; by default that of the current device.
+        kind: "cubin", "ptx", "ltoir" or "fatbin".
+        include_dirs: Searched in order, before the toolkit's own headers.
+        options: For the compiler, one an item.
+        headers: Headers in memory, as {name: text}.
+        names: C++ name expressions to instantiate, such as "reduce<float>".
+        compiler: "nvrtc", "nvcc" or "tileiras".
+        revisions: Further values that belong in the key, as {name: value}.
+        cache: False to neither read nor write any cache.
+        strict: Whether a kernel that cannot be cached is an error; by default IDENTITY_STRICT.
+
+    Raises:
+        CompileError: The source does not compile.
+        InputError: An argument is wrong.
+        ToolchainError: The compiler is missing or broken.
+        UncacheableError, CacheMissError: Only with the strict and fail-on-miss settings.
+    """
+    store = stores.for_compiling() if cache else Store(None)
+    tools = toolchain.select(compiler, store.hashes)
+    job = make_job(tools, source, name, arch, kind, include_dirs, options, headers, names)
+    return Compilation(store, tools, job, spell(revisions)).run(strict)
+
+
+class Compilation:
+    """One job on its way through the tiers."""
+
+    def __init__(
+        self, store: Store, tools: Toolchain, job: Job, revisions: Mapping[str, str]
+    ) -> None:
+        self.store, self.tools, self.job, self.revisions = store, tools, job, revisions
+        self.compiler = tools.compiler
+        # Python's own hashing is enough within a process, and far quicker than a digest.
+        self._call = (
+            self.compiler.name,
+            job._replace(headers=tuple(job.headers.items())),  # type: ignore[arg-type]
+            *revisions.items(),
+        )
+
+    def request(self) -> Request:
+        return Request.of(self.job, self.compiler, self.revisions)
+
+    def run(self, strict: bool | None) -> Artifact:
+        if artifact := self._from_memory():
+            return artifact
+        self.store.reopen()
+        request = self.request()
+        try:
+            if artifact := self._from_store(request):
+                return artifact
+            outcomes.allow_miss(self.store, self.job.name, lambda: self._explain(request))
+            with self.store.lock(digest(request)) as lock:
+                # Whoever held the lock has most likely compiled it.
+                artifact = self._from_store(request) or self._build(request, lock.release)
+        finally:
+            tally.settle(self.store)
+        outcomes.report_findings(artifact, strict)
+        return artifact
+
+    def _from_memory(self) -> Artifact | None:
+        held = self.store.memory.get(self._call)
+        if held is None or (inputs := held.artifact.inputs) is None:
+            return None
+        if inputs.request.compiler != self.compiler:
+            return None
+        if inputs.location and not inputs.location.is_here(self.job.roots):
+            return None
+        if not (held.witness and held.witness.holds()):
+            reader = Reader(self.job.roots)
+            if not reader.confirms(inputs.manifest):
+                return None
+            self._hold(held.artifact, witness(reader))
+        return outcomes.hit(self.store, held.artifact, held.files)
+
+    def _from_store(self, request: Request) -> Artifact | None:
+        if not self.compiler.known or not (
+            found := lookup.find(self.store, request, self.job.roots)
+        ):
+            return None
+        artifact, proof = found
+        assert artifact.inputs is not None
+        # The same identity, but with this machine's paths in it.
+        inputs = replace(artifact.inputs, request=request)
+        artifact = attrs.evolve(
+            artifact, inputs=inputs, roots=self.job.roots, builder=self._rebuild
+        )
+        return outcomes.hit(self.store, artifact, self._hold(artifact, proof))
+
+    def _build(self, request: Request, on_refusal: Callable[[], None] = lambda: None) -> Artifact:
+        from identity.cache.building import build
+
+        outcomes.miss(self.store, self.job.name, lambda: self._explain(request))
+        built = build(self.tools, self.job._replace(seed=request.seed()), on_refusal)
+        inputs = CompileKey(request, built.reader.manifest(), built.location)
+        artifact = Artifact(
+            name=self.job.name,
+            kind=self.job.kind,
+            key=None if built.findings else digest(inputs),
+            origin=Origin.COMPILED,
+            data=built.output.data,
+            findings=built.findings,
+            log=built.output.log,
+            symbols=built.output.symbols,
+            inputs=inputs,
+            roots=self.job.roots,
+            builder=self._rebuild,
+        )
+        if artifact.key:
+            lookup.file(self.store, artifact)
+            self._hold(artifact, lookup.vouch(self.store, artifact, request, built.reader))
+        outcomes.count_findings(self.store, artifact)
+        return artifact
+
+    def _rebuild(self, rejected: Artifact) -> Artifact:
+        if rejected.key:
+            self.store.evict(rejected.key)
+        return self._build(self.request())
+
+    def _hold(self, artifact: Artifact, proof: Witness | None) -> lookup.Files:
+        text = len(self.job.source) + sum(map(len, self.job.headers.values()))
+        held, files = attrs.evolve(artifact, origin=Origin.MEMORY), lookup.files_of(artifact)
+        self.store.memory.put(self._call, held, proof, files, text)
+        return files
+
+    def _explain(self, request: Request) -> str:
+        from identity.cache.explain import explain
+
+        return "; ".join(explain(self.store, request, self.job.roots).reasons)

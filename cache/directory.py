@@ -1,0 +1,121 @@
+"""A folder that only this user can touch, held by descriptor so that it cannot be swapped."""
+
+import contextlib
+import os
+import shlex
+import stat
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+
+from identity.cache.envelope import MAX_BYTES, Damaged
+from identity.errors import StoreError
+
+_SAFELY = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+
+
+class PrivateDirectory:
+    def __init__(self, path: str) -> None:
+        """Open or create it. Raises StoreError, with the remedy, if others could write to it."""
+        self.path = path
+        for ancestor in (*Path(path).parents, *Path(os.path.realpath(path)).parents):
+            _check_ancestor(ancestor)
+        os.makedirs(os.path.realpath(path), mode=0o700, exist_ok=True)
+        self._fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        # Not at exit: the counters are written then.
+        weakref.finalize(self, os.close, self._fd).atexit = False
+
+        status, quoted = os.fstat(self._fd), shlex.quote(path)
+        if status.st_uid != os.geteuid():
+            raise StoreError(
+                f"{path} belongs to another user (uid {status.st_uid}); "
+                "set IDENTITY_CACHE_DIR to a folder of your own"
+            )
+        if status.st_mode & 0o077:
+            # What a plain mkdir leaves is taken over: nobody else can have put anything in it.
+            if status.st_mode & 0o022 or os.listdir(self._fd):
+                mode = stat.S_IMODE(status.st_mode)
+                raise StoreError(
+                    f"{path} is open to others (mode {mode:o}); run: chmod 700 {quoted}"
+                )
+            os.fchmod(self._fd, 0o700)
+
+    def was_removed(self) -> bool:
+        try:
+            return os.fstat(self._fd).st_nlink == 0
+        except OSError:  # how NFS says it
+            return True
+
+    def read(self, name: str) -> bytes:
+        """Raises Damaged for anything but a private, regular file with one link."""
+        _check_file(os.stat(name, dir_fd=self._fd, follow_symlinks=False))
+        with open(os.open(name, os.O_RDONLY | _SAFELY, dir_fd=self._fd), "rb") as file:
+            status = os.fstat(file.fileno())
+            _check_file(status)
+            return file.read(status.st_size + 1)
+
+    def publish(self, name: str, data: bytes, *, durable: bool) -> None:
+        """Readers see the old file or the whole new one; if `durable`, after a power cut too."""
+        temporary = f"{name}.{os.urandom(8).hex()}.tmp"
+        try:
+            with open(self.create(temporary, os.O_EXCL), "wb") as file:
+                file.write(data)
+                file.flush()
+                if durable:
+                    os.fsync(file.fileno())
+            os.rename(temporary, name, src_dir_fd=self._fd, dst_dir_fd=self._fd)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                self.remove(temporary)
+            raise
+        if durable:
+            os.fsync(self._fd)
+
+    def create(self, name: str, flags: int = 0) -> int:
+        return os.open(name, os.O_RDWR | os.O_CREAT | _SAFELY | flags, 0o600, dir_fd=self._fd)
+
+    def touch(self, name: str) -> None:
+        with contextlib.suppress(OSError):  # gone, or read-only: only the order of eviction suffers
+            os.utime(name, dir_fd=self._fd, follow_symlinks=False)
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(name, dir_fd=self._fd)
+
+    def scan(self) -> Iterator[tuple[str, os.stat_result]]:
+        # A descriptor of its own: threads and forks that shared one would share its position.
+        descriptor = os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=self._fd)
+        try:
+            for name in os.listdir(descriptor):
+                with contextlib.suppress(FileNotFoundError):
+                    yield name, os.stat(name, dir_fd=descriptor, follow_symlinks=False)
+        finally:
+            os.close(descriptor)
+
+    def free_bytes(self) -> int:
+        status = os.fstatvfs(self._fd)
+        return status.f_bavail * status.f_frsize
+
+    def is_writable(self) -> bool:
+        return os.access(".", os.W_OK, dir_fd=self._fd)
+
+
+def _check_ancestor(path: Path) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        mode = path.stat().st_mode
+        if mode & stat.S_IWOTH and not mode & stat.S_ISVTX:
+            raise StoreError(
+                f"anyone may replace what is in {path}; run: chmod +t {shlex.quote(str(path))}, "
+                "or set IDENTITY_CACHE_DIR to a folder elsewhere"
+            )
+
+
+def _check_file(status: os.stat_result) -> None:
+    if not stat.S_ISREG(status.st_mode):
+        raise Damaged("it is not a regular file")
+    if status.st_uid != os.geteuid() or status.st_mode & 0o177:
+        raise Damaged("it is not this user's own with mode 600")
+    if status.st_nlink > 1:
+        raise Damaged("it has another name, through which it could be changed")
+    if status.st_size > MAX_BYTES:
+        raise Damaged(f"it is larger than {MAX_BYTES >> 20} MiB")

@@ -1,0 +1,89 @@
+"""The store, for a framework that has a compiler of its own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from identity.artifacts import Kind
+from identity.cache import lookup, outcomes, tally
+from identity.cache import store as stores
+from identity.cache.artifact import Artifact, Origin
+from identity.errors import InputError
+from identity.findings import Finding
+from identity.records import diff, digest, record
+
+
+@record("identity.external-key")
+class _Key:
+    inputs: Any
+    kind: Kind
+
+
+def get_or_build(
+    record: object, build: Callable[[], bytes], *, kind: str = "opaque", name: str | None = None
+) -> Artifact:
+    """The artifact stored for `record`; else what `build()` returns, built once among processes.
+
+    `record` is a record or a dict, and must hold everything that the bytes depend on: nothing else
+    is checked. If one of its `or_unknown` fields is None, the result is not cached.
+    """
+    if kind not in tuple(Kind):
+        raise InputError(f"there is no kind {kind!r}; choose from {', '.join(Kind)}")
+    store, key = stores.for_compiling(), digest(_Key(record, Kind(kind)))
+    title = name or type(record).__name__
+
+    def hold(artifact: Artifact) -> lookup.Files:
+        files = lookup.files_of(artifact)
+        store.memory.put(key, attrs.evolve(artifact, origin=Origin.MEMORY), None, files)
+        return files
+
+    def from_store() -> Artifact | None:
+        if not (artifact := lookup.stored(store, key)):
+            return None
+        artifact = attrs.evolve(artifact, builder=rebuild)
+        return outcomes.hit(store, artifact, hold(artifact))
+
+    def why() -> str:
+        return "nothing is stored for its record"
+
+    def fresh() -> Artifact:
+        outcomes.miss(store, title, why)
+        if not isinstance(data := build(), bytes | bytearray | memoryview):
+            raise InputError(f"build() returned a {type(data).__name__}; it must return bytes")
+        findings = tuple(
+            Finding("unknown-input", f"{'.'.join(change.path)} is unknown", title)
+            for change in diff(record, record)
+            if change.matters
+        )
+        artifact = Artifact(
+            name=title,
+            kind=Kind(kind),
+            key=None if findings else key,
+            origin=Origin.COMPILED,
+            data=bytes(data),
+            findings=findings,
+            builder=rebuild,
+        )
+        if artifact.key:
+            lookup.file(store, artifact)
+            hold(artifact)
+        outcomes.count_findings(store, artifact)
+        return artifact
+
+    def rebuild(_: Artifact) -> Artifact:
+        store.evict(key)
+        return fresh()
+
+    if held := store.memory.get(key):
+        return outcomes.hit(store, held.artifact, held.files)
+    store.reopen()
+    try:
+        if not (artifact := from_store()):
+            outcomes.allow_miss(store, title, why)
+            with store.lock(key):
+                artifact = from_store() or fresh()
+    finally:
+        tally.settle(store)
+    outcomes.report_findings(artifact, None)
+    return artifact

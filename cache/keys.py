@@ -1,0 +1,97 @@
+"""The compile key: everything that the bytes of an artifact depend on."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+
+from identity import headers
+from identity.artifacts import Kind
+from identity.errors import InputError
+from identity.headers.manifest import Manifest
+from identity.records import digest, record
+from identity.records.framing import frame_value
+from identity.toolchain.job import Compiler, Job
+
+
+@record("identity.compile-request")
+class Request:
+    """The part of a key that is known without looking at any header."""
+
+    source: str  # SHA-256
+    name: str
+    options: tuple[str, ...]
+    arch: str
+    kind: Kind
+    names: tuple[str, ...]
+    headers: Mapping[str, str]  # those in memory: name -> SHA-256
+    folders: int  # how many are searched; the manifest says what is in them
+    compiler: Compiler
+    analyser: int
+    revisions: Mapping[str, str]
+
+    @classmethod
+    def of(cls, job: Job, compiler: Compiler, revisions: Mapping[str, str]) -> "Request":
+        return cls(
+            source=hashlib.sha256(job.source).hexdigest(),
+            name=job.name,
+            options=job.options,
+            arch=job.arch,
+            kind=job.kind,
+            names=job.names,
+            headers={name: hashlib.sha256(text).hexdigest() for name, text in job.headers.items()},
+            folders=len(job.roots),
+            compiler=compiler,
+            analyser=headers.REVISION,
+            revisions=revisions,
+        )
+
+    def seed(self) -> int:
+        """For --frandom-seed: the same for the same text, and different for two linked units."""
+        return int(digest(_Text(self.source, self.name, self.options, self.headers))[:7], 16)
+
+
+@record("identity.compile-seed")
+class _Text:
+    source: str
+    name: str
+    options: tuple[str, ...]
+    headers: Mapping[str, str]
+
+
+@record("identity.location")
+class Location:
+    """Where the files were. It is part of a key only if paths reach the output."""
+
+    roots: tuple[str, ...]
+    directory: str | None  # the working directory, if that reaches the output too
+
+    def is_here(self, roots: tuple[str, ...]) -> bool:
+        return self.roots == roots and self.directory in (None, working_directory())
+
+
+@record("identity.compile-key")
+class CompileKey:
+    request: Request
+    manifest: Manifest
+    location: Location | None
+
+
+def spell(revisions: Mapping[str, object] | None) -> dict[str, str]:
+    """A caller's revisions as text that tells 1 from "1" and from True, and survives storage."""
+    if revisions is None:
+        return {}
+    if not isinstance(revisions, Mapping) or not all(isinstance(name, str) for name in revisions):
+        raise InputError(f"revisions should be {{name: value}}, not {revisions!r:.60}")
+    return {
+        name: repr(value)
+        if type(value) in (str, int, float, bool, type(None))
+        else f"#{hashlib.sha256(frame_value(value)).hexdigest()}"
+        for name, value in revisions.items()
+    }
+
+
+def working_directory() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:  # removed under a process that may well use absolute paths alone
+        return ""

@@ -1,0 +1,98 @@
+"""Finding the stored artifact for a request, and filing a new one.
+
+Indexes and witnesses only point the way. What vouches for an artifact is that its key is the digest
+of this request with a manifest that holds here.
+"""
+
+from collections.abc import Iterator
+
+from identity.cache.artifact import Artifact, Origin, from_entry, to_entry
+from identity.cache.envelope import Damaged
+from identity.cache.keys import CompileKey, Request, working_directory
+from identity.cache.store import Shelf, Store, slot
+from identity.cache.witness import Witness, witness
+from identity.headers.manifest import Reader
+from identity.records import digest
+
+# How many builds of one request, or under one name, are found again: branches, mostly.
+MAX_VARIANTS = 32
+
+Files = list[tuple[Shelf, str]]
+
+
+def find(
+    store: Store, request: Request, roots: tuple[str, ...]
+) -> tuple[Artifact, Witness | None] | None:
+    """The stored artifact that a compile would give now, with a witness to that if there is one."""
+    if noted := store.noted(Shelf.WITNESS, _witness_slot(request, roots)):
+        key, proof = noted[0], Witness(*noted[1])
+        if proof.holds() and (artifact := stored(store, key)):
+            return artifact, proof
+    for artifact in indexed(store, request):
+        if reader := confirm(artifact, request, roots):
+            return artifact, vouch(store, artifact, request, reader)
+    return None
+
+
+def confirm(artifact: Artifact, request: Request, roots: tuple[str, ...]) -> Reader | None:
+    """What was read to prove that `artifact` answers `request` here; None if it does not."""
+    if artifact.inputs is None:
+        return None
+    manifest, location = artifact.inputs.manifest, artifact.inputs.location
+    if digest(CompileKey(request, manifest, location)) != artifact.key:
+        return None
+    reader = Reader(roots)
+    return (
+        reader if (not location or location.is_here(roots)) and reader.confirms(manifest) else None
+    )
+
+
+def vouch(store: Store, artifact: Artifact, request: Request, reader: Reader) -> Witness | None:
+    """Leave a witness, so that the next process need not hash the headers."""
+    if proof := witness(reader):
+        key = _witness_slot(request, tuple(reader.roots))
+        store.note(Shelf.WITNESS, key, (artifact.key, proof))
+    return proof
+
+
+def file(store: Store, artifact: Artifact) -> bool:
+    """Store an artifact and index it. Returns whether that worked."""
+    entry = to_entry(artifact)
+    if not store.put(Shelf.ARTIFACT, entry):
+        return False
+    for index in _index_slots(artifact):
+        with store.lock(index, timeout=1):
+            keys = dict.fromkeys([entry.key, *(store.noted(Shelf.INDEX, index) or ())])
+            store.note(Shelf.INDEX, index, list(keys)[:MAX_VARIANTS])
+    return True
+
+
+def files_of(artifact: Artifact) -> Files:
+    """What must stay in the store for this artifact to be found."""
+    assert artifact.key is not None
+    return [(Shelf.ARTIFACT, artifact.key), *((Shelf.INDEX, key) for key in _index_slots(artifact))]
+
+
+def stored(store: Store, key: str) -> Artifact | None:
+    try:
+        entry = store.get(Shelf.ARTIFACT, key)
+        return from_entry(entry, Origin.DISK) if entry else None
+    except Damaged:
+        store.counts["damaged"] += 1
+        return None
+
+
+def indexed(store: Store, subject: Request | str) -> Iterator[Artifact]:
+    """The artifacts built for a request, or under a name, newest first."""
+    for key in store.noted(Shelf.INDEX, slot(Shelf.INDEX, subject)) or ():
+        if artifact := stored(store, key):
+            yield artifact
+
+
+def _index_slots(artifact: Artifact) -> list[str]:
+    subjects = (artifact.inputs.request, artifact.name) if artifact.inputs else ()
+    return [slot(Shelf.INDEX, subject) for subject in subjects]
+
+
+def _witness_slot(request: Request, roots: tuple[str, ...]) -> str:
+    return slot(Shelf.WITNESS, request, roots, working_directory())

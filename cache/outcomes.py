@@ -1,0 +1,47 @@
+"""What follows from a hit, a miss or a finding: counters, the log, warnings and errors."""
+
+from collections.abc import Callable
+
+from identity import settings
+from identity.cache.artifact import Artifact
+from identity.cache.lookup import Files
+from identity.cache.store import Store
+from identity.errors import CacheMissError, UncacheableError, warn
+
+_FINDINGS_SHOWN = 5
+
+
+def hit(store: Store, artifact: Artifact, files: Files) -> Artifact:
+    store.counts["hits." + artifact.origin] += 1
+    store.used.update(files)
+    return artifact
+
+
+def allow_miss(store: Store, name: str, why: Callable[[], str]) -> None:
+    if store.path and settings.flag("IDENTITY_FAIL_ON_MISS"):
+        store.counts["misses"] += 1
+        reason = store.problem or why()
+        raise CacheMissError(f"{name} is not cached, and IDENTITY_FAIL_ON_MISS is set: {reason}")
+
+
+def miss(store: Store, name: str, why: Callable[[], str]) -> None:
+    import logging
+
+    store.counts["misses"] += 1
+    log = logging.getLogger("identity.cache")
+    if log.isEnabledFor(logging.INFO):
+        log.info("compiling %s: %s", name, why())
+
+
+def count_findings(store: Store, artifact: Artifact) -> None:
+    store.counts.update({f"uncached.{finding.code}" for finding in artifact.findings})
+
+
+def report_findings(artifact: Artifact, strict: bool | None) -> None:
+    if not artifact.findings:
+        return
+    lines = [f"{finding} {finding.remedy}".rstrip() for finding in artifact.findings]
+    message = "\n  ".join([f"{artifact.name} cannot be cached:", *lines[:_FINDINGS_SHOWN]])
+    if settings.flag("IDENTITY_STRICT") if strict is None else strict:
+        raise UncacheableError(message, artifact.findings)
+    warn(message, once=message)

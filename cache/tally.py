@@ -1,0 +1,67 @@
+"""The counters on disk. Their running total of bytes keeps the size cap without a scan."""
+
+import atexit
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Iterator
+
+from identity import settings
+from identity.cache import shelves
+from identity.cache import store as stores
+from identity.cache.store import Shelf, Store, slot
+from identity.errors import InputError
+
+_KEY = slot(Shelf.TALLY)
+_SWEEP_EVERY = 24 * 3600
+_LOW_WATER = 0.9  # evicting to just under the cap would mean a scan for every new entry
+
+
+def size_cap() -> int:
+    """In bytes; 0 for none."""
+    return settings.size("IDENTITY_CACHE_SIZE", 5 << 30)
+
+
+def settle(store: Store, patience: float = 0.05) -> None:
+    """Write down what this process has counted and used, and evict if the store is over its cap."""
+    if store.directory is None:
+        return
+    while store.used:
+        with contextlib.suppress(KeyError):  # another thread took the last one
+            store.directory.touch("{1}.{0}".format(*store.used.pop()))
+    if not any(dict(store.counts).values()):
+        return
+    missed, cap = store.counts["misses"], size_cap()
+    with contextlib.suppress(OSError), updating(store, patience) as totals:
+        over = 0 < cap < totals["bytes"]
+        if over or (missed and time.time() - totals["swept-at"] > _SWEEP_EVERY):
+            sweep(store, totals, cap or None, int(cap * _LOW_WATER))
+
+
+def sweep(store: Store, totals: Counter[str], above: int | None, down_to: int) -> shelves.Removal:
+    removal = shelves.sweep(store.require(), above, down_to)
+    totals["evictions"] += removal.entries
+    totals["bytes"], totals["swept-at"] = removal.bytes_left, int(time.time())
+    return removal
+
+
+@contextlib.contextmanager
+def updating(store: Store, patience: float = 5) -> Iterator[Counter[str]]:
+    """The totals, with this process's counts added; what the block leaves in them is saved."""
+    with store.lock(_KEY, patience) as lock:
+        entry = store.get(Shelf.TALLY, _KEY)
+        totals = Counter[str](entry.metadata if entry else {})
+        mine = dict(store.counts)
+        totals.update(mine)
+        if lock.timed_out:  # the holder is sweeping, so we need not, and our counts can wait
+            totals["bytes"], totals["swept-at"] = 0, int(time.time())
+        yield totals
+        if not lock.timed_out and store.note(Shelf.TALLY, _KEY, dict(totals)):
+            store.counts.subtract(mine)
+
+
+@atexit.register
+def _settle_all() -> None:
+    for store in stores.opened():
+        with contextlib.suppress(InputError):  # a bad setting has been reported by a compile
+            settle(store, patience=1)

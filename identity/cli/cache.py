@@ -1,0 +1,126 @@
+"""`identity cache`"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from identity import settings, toolchain
+from identity.cache import store as stores
+from identity.cache import upkeep
+from identity.cache.arguments import make_job
+from identity.cache.explain import explain
+from identity.cache.keys import Request
+from identity.cache.shelves import Removal
+from identity.cli import flags
+from identity.cli.terminal import print_json, print_table, say, size
+from identity.headers.manifest import Reader
+from identity.records import to_json
+
+
+@click.group("cache")
+def command() -> None:
+    """Inspect and look after the compile cache."""
+
+
+@command.command("stats")
+@flags.as_json
+def stats(as_json: bool) -> None:
+    """Show the size and the counters."""
+    stats = upkeep.stats(stores.current())
+    if as_json:
+        return print_json(stats)
+    cap = f" of {size(stats.cap)}" if stats.cap else ""
+    return print_table(
+        [
+            ("store", stats.path),
+            ("entries", stats.entries),
+            ("size", size(stats.bytes) + cap),
+            *((f"hits, {origin}", count) for origin, count in stats.hits.items()),
+            ("misses", stats.misses),
+            *((f"  not cached: {code}", count) for code, count in stats.uncached.items()),
+            ("evictions", stats.evictions),
+            ("damaged entries met", stats.damaged),
+            ("I/O errors", stats.io_errors),
+        ]
+    )
+
+
+@command.command("list")
+@flags.as_json
+def list_entries(as_json: bool) -> None:
+    """List the entries, most recently used first."""
+    entries = upkeep.listing(stores.current())
+    if as_json:
+        return print_json({"entries": entries})
+    if not entries:
+        return say("The cache is empty.")
+    return print_table(
+        (
+            (e.key[:12], e.name, e.kind, e.arch or "", size(e.bytes), e.headers, e.last_used)
+            for e in entries
+        ),
+        header=("key", "name", "kind", "target", "size", "headers", "last used"),
+    )
+
+
+@command.command("explain")
+@click.argument("source", type=click.Path(path_type=Path))
+@flags.build
+@flags.as_json
+def explain_source(source: Path, build: dict[str, Any], as_json: bool) -> None:
+    """Say whether SOURCE would hit, and if not, what changed. Compiles nothing."""
+    store = stores.current()
+    store.require()
+    tools = toolchain.select(build.pop("compiler"), store.hashes)
+    job = make_job(tools, source, name=None, headers=None, **build)
+    answer = explain(store, Request.of(job, tools.compiler, {}), job.roots)
+    findings = () if answer.hit else tools.analyse(job, Reader(job.roots)).findings
+    if as_json:
+        return print_json({**to_json(answer), "findings": findings})
+    if answer.hit:
+        return say(f"{source} hits {answer.nearest:.12}.")
+    nearest = f" Compared with {answer.nearest:.12}:" if answer.nearest else ""
+    lines = (*answer.reasons, *(f"cannot be cached: {finding}" for finding in findings))
+    return say("\n  ".join((f"{source} misses.{nearest}", *lines)))
+
+
+@command.command("verify")
+@click.option("--repair", is_flag=True, help="Remove what is damaged.")
+@flags.as_json
+def verify(repair: bool, as_json: bool) -> None:
+    """Check every entry. Exit status 1 if one is damaged."""
+    result = upkeep.verify(stores.current(), repair=repair)
+    if as_json:
+        print_json(result)
+    else:
+        for name, reason in result.damaged.items():
+            say(f"{name}: {reason}")
+        say(f"{result.checked} files checked, {len(result.damaged)} damaged.")
+        if result.damaged:
+            say("They were removed." if repair else "They are never served; --repair removes them.")
+    raise SystemExit(1 if result.damaged else 0)
+
+
+@command.command("prune")
+@click.option("--max-size", metavar="SIZE", help="Such as 500M.  [default: IDENTITY_CACHE_SIZE]")
+@flags.as_json
+def prune(max_size: str | None, as_json: bool) -> None:
+    """Evict the least recently used entries, and abandoned files."""
+    limit = None if max_size is None else settings.parse_size(max_size, "--max-size")
+    _report(upkeep.prune(stores.current(), limit), as_json)
+
+
+@command.command("clear")
+@flags.as_json
+def clear(as_json: bool) -> None:
+    """Remove every entry, and zero the counters."""
+    _report(upkeep.clear(stores.current()), as_json)
+
+
+def _report(removal: Removal, as_json: bool) -> None:
+    if as_json:
+        print_json(removal._asdict())
+    else:
+        freed, left = size(removal.bytes), size(removal.bytes_left)
+        say(f"Removed {removal.entries} entries ({freed}); {left} left.")

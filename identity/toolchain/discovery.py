@@ -1,0 +1,104 @@
+"""Where the compilers and the toolkit's headers are, and why that place was chosen."""
+
+import glob
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from identity import settings
+from identity.errors import ToolchainError
+
+VARIABLES = ("CUDA_TOOLKIT_PATH", "CUDA_HOME", "CUDA_PATH")
+
+# One header from each package that kernels include: the runtime's, the compiler's and CCCL.
+_LANDMARKS = ("cuda_fp16.h", "crt/host_defines.h", "cub/cub.cuh")
+
+
+class Found(NamedTuple):
+    path: str
+    reason: str
+
+
+def find(
+    tool: str, override: str, patterns: Sequence[str], elsewhere: Callable[[], Found | None]
+) -> Found:
+    """The `override` variable, else the first toolkit that matches a pattern, else `elsewhere`."""
+    if path := settings.text(override):
+        if not os.path.isfile(path):
+            raise ToolchainError(f"{override} is {path!r}, which is not a file; set it to {tool}")
+        return Found(os.path.abspath(path), override)
+    looked = []
+    for prefix, reason in toolkits():
+        looked.append(f"{prefix} ({reason})")
+        for pattern in patterns:
+            if matches := glob.glob(os.path.join(glob.escape(prefix), pattern)):
+                return Found(max(matches), reason)
+    if found := elsewhere():
+        return found
+    raise ToolchainError(
+        f"{tool} was not found. Looked in: {', '.join([*looked, 'the system search path'])}. "
+        f"Install the cu13 or cu12 extra of kernel-identity, or set CUDA_HOME or {override}"
+    )
+
+
+def toolkits() -> Iterator[Found]:
+    """Folders that may hold bin, lib and include, best first.
+
+    These few are listed here because importing cuda.pathfinder takes longer than a cache hit.
+    """
+    for variable in VARIABLES:
+        if path := settings.text(variable):
+            yield Found(os.path.abspath(path), variable)
+    for folder in filter(os.path.isdir, (os.path.join(site, "nvidia") for site in sys.path)):
+        # CUDA 13 wheels share nvidia/cu13; those of CUDA 12 each have a folder.
+        shared = sorted(glob.glob("cu[0-9][0-9]", root_dir=folder), reverse=True)
+        separate = sorted(glob.glob("cuda_*", root_dir=folder))
+        for name in separate + shared if _bindings_are_for_12() else shared + separate:
+            yield Found(os.path.abspath(os.path.join(folder, name)), "pip wheel")
+    if conda := settings.text("CONDA_PREFIX"):
+        yield Found(conda, "CONDA_PREFIX")
+    for path in filter(os.path.isdir, ("/usr/local/cuda", "/opt/cuda")):
+        yield Found(path, "usual folder")
+
+
+def _bindings_are_for_12() -> bool:
+    return any(glob.glob("cuda_bindings-12.*", root_dir=site or ".") for site in sys.path)
+
+
+def toolkit_headers(tool: str, release: tuple[int, int]) -> tuple[str, ...]:
+    """The include folders that go with a compiler: its own, then others of the same release."""
+    home = os.path.dirname(os.path.dirname(os.path.realpath(tool)))
+    own = [home]
+    if os.path.basename(home).startswith("cuda_"):
+        own += sorted(glob.glob(os.path.join(glob.escape(os.path.dirname(home)), "cuda_*")))
+
+    def candidates() -> Iterator[str]:
+        for prefix in own:
+            yield from _include_folders(prefix)
+        for prefix, _ in toolkits():
+            folders = _include_folders(prefix)
+            if release in map(header_release, folders):
+                yield from folders
+
+    chosen = (
+        next((path for path in candidates() if os.path.isfile(f"{path}/{landmark}")), None)
+        for landmark in _LANDMARKS
+    )
+    return tuple(dict.fromkeys(filter(None, chosen)))
+
+
+def _include_folders(prefix: str) -> list[str]:
+    bases = (f"{prefix}/include", f"{prefix}/targets/{os.uname().machine}-linux/include")
+    return [folder for base in bases for folder in (base, f"{base}/cccl")]
+
+
+def header_release(folder: str) -> tuple[int, int] | None:
+    """The CUDA release of the runtime headers in a folder; None if it has none."""
+    try:
+        with open(f"{folder}/cuda_runtime_api.h", "rb") as file:
+            match = re.search(rb"#define\s+CUDART_VERSION\s+(\d+)", file.read(1 << 16))
+    except OSError:
+        return None
+    return (int(match[1]) // 1000, int(match[1]) % 1000 // 10) if match else None

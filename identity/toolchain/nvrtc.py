@@ -1,0 +1,131 @@
+"""NVRTC: CUDA C++ to cubin, PTX or LTO-IR, inside this process."""
+
+import glob
+import os
+import re
+from functools import cached_property
+
+from identity import libraries, settings
+from identity.artifacts import Kind
+from identity.errors import CompileError, InputError, ToolchainError
+from identity.files import FileHashes
+from identity.findings import Finding
+from identity.headers.manifest import Reader
+from identity.toolchain import discovery
+from identity.toolchain.job import Analysis, Compiler, Job, Output
+from identity.toolchain.libnvrtc import Library
+
+_OVERRIDE = "IDENTITY_NVRTC"
+_OLDEST = (12, 9)  # the first with --frandom-seed and --no-cache
+_TRACES_HEADERS = (13, 0)
+
+_opened: dict[tuple[str | None, ...], "Nvrtc"] = {}
+
+
+def open_toolchain(hashes: FileHashes) -> "Nvrtc":
+    choice = tuple(map(settings.text, (_OVERRIDE, *discovery.VARIABLES)))
+    if choice not in _opened:
+        patterns = ("lib/libnvrtc.so.1[0-9]", "lib64/libnvrtc.so.1[0-9]")
+        _opened[choice] = Nvrtc(discovery.find("libnvrtc", _OVERRIDE, patterns, _on_system), hashes)
+    return _opened[choice]
+
+
+def _on_system() -> discovery.Found | None:
+    from cuda import pathfinder
+
+    try:
+        loaded = pathfinder.load_nvidia_dynamic_lib("nvrtc")
+    except pathfinder.DynamicLibNotFoundError:
+        return None
+    return discovery.Found(loaded.abs_path, loaded.found_via)
+
+
+class Nvrtc:
+    kinds = (Kind.CUBIN, Kind.PTX, Kind.LTOIR)
+
+    def __init__(self, found: discovery.Found, hashes: FileHashes) -> None:
+        self.library = Library(found.path)
+        if self.library.release < _OLDEST:
+            raise ToolchainError(
+                "{} (from {}) is NVRTC {}.{}, but {}.{} or later is needed; set {} to one".format(
+                    *found, *self.library.release, *_OLDEST, _OVERRIDE
+                )
+            )
+        version = _version(found.path, self.library.release)
+        parts = tuple(
+            libraries.Binary(
+                name,
+                libraries.content_of(file, hashes) if file else None,
+                version,
+                file and file.path,
+            )
+            for name, file in self.library.files().items()
+        )
+        self.compiler = Compiler("nvrtc", parts, {}, version, found.reason)
+        self._architectures = self.library.architectures()
+
+    @cached_property
+    def include_dirs(self) -> tuple[str, ...]:
+        return discovery.toolkit_headers(self.library.path, self.library.release)
+
+    def architectures(self) -> tuple[int, ...]:
+        return self._architectures
+
+    def analyse(self, job: Job, reader: Reader) -> Analysis:
+        return Analysis((Finding("not-analysed", "headers are not analysed", job.name),), False)
+
+    def compile(self, job: Job) -> Output:
+        import tempfile
+
+        # NVRTC looks for "quoted" headers in the folder of the program's name.
+        name = os.path.join(job.roots[0], job.name)
+        options = _options(job)
+        traced = self.library.release >= _TRACES_HEADERS and "time-trace" not in str(job.options)
+        with (
+            tempfile.TemporaryDirectory(prefix="identity-") as scratch,
+            self.library.program(job.source, name, job.headers) as program,
+        ):
+            if traced:
+                options.append(f"--fdevice-time-trace={scratch}/trace")
+            if not program.compile(options, job.names):
+                raise CompileError(f"{name} does not compile for {job.arch}:", program.log())
+            data = program.get(job.kind.upper())
+            if not data:
+                raise InputError(f"with the options {' '.join(job.options)} there is no {job.kind}")
+            return Output(
+                data=data.removesuffix(b"\0") if job.kind is Kind.PTX else data,
+                log=program.log(),
+                symbols={expression: program.symbol(expression) for expression in job.names},
+                read=_headers_read(f"{scratch}/trace.json", job) if traced else None,
+            )
+
+
+def _options(job: Job) -> list[str]:
+    options = [f"--gpu-architecture={job.arch}", "--no-cache", *job.options]
+    options += [f"--include-path={root}" for root in job.roots[1:]]
+    if not any("frandom-seed" in option for option in job.options):
+        options.append(f"--frandom-seed={job.seed}")
+    if job.kind is Kind.LTOIR and not {"-dlto", "--dlink-time-opt"} & {*job.options}:
+        options.append("-dlto")
+    return options
+
+
+def _headers_read(trace: str, job: Job) -> frozenset[str] | None:
+    import json
+
+    try:
+        with open(trace, errors="surrogateescape") as file:
+            events = json.load(file, strict=False)["traceEvents"]
+    except (OSError, ValueError):  # a full /tmp takes away the second opinion, not the compile
+        return None
+    read = (e["args"]["detail"] for e in events if e.get("name") == "Processing Header File")
+    return frozenset(read) - job.headers.keys()
+
+
+def _version(path: str, release: tuple[int, int]) -> str:
+    """With the patch number, which NVRTC does not report, where a file or wheel name has it."""
+    real = os.path.realpath(path)
+    wheels = glob.glob("nvidia_cuda_nvrtc*.dist-info", root_dir=real.rpartition("/nvidia/")[0])
+    short = "{}.{}".format(*release)
+    match = re.search(re.escape(short) + r"\.\d+", " ".join([os.path.basename(real), *wheels]))
+    return match[0] if match else short

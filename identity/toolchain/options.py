@@ -1,0 +1,28 @@
+"""Reading compiler options."""
+
+from collections.abc import Sequence
+
+from identity.errors import InputError
+
+
+def take(options: Sequence[str], *flags: str) -> tuple[list[str], tuple[str, ...]]:
+    """The values given to any of `flags`, and the other options.
+
+    A value follows as the next option, after "=" or a space, or directly after a one-letter flag.
+    """
+    values, rest = [], []
+    remaining = iter(options)
+    for option in remaining:
+        text = option.strip()
+        flag = next((flag for flag in flags if _starts(text, flag)), None)
+        if flag is None:
+            rest.append(option)
+        elif value := text[len(flag) :].removeprefix("=").strip() or next(remaining, ""):
+            values.append(value)
+        else:
+            raise InputError(f"the option {flag} needs a value")
+    return values, tuple(rest)
+
+
+def _starts(option: str, flag: str) -> bool:
+    return option.startswith(flag) and (len(flag) == 2 or option[len(flag) :][:1] in "= ")
