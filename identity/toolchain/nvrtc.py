@@ -9,7 +9,6 @@ from identity import libraries, settings
 from identity.artifacts import Kind
 from identity.errors import CompileError, InputError, ToolchainError
 from identity.files import FileHashes
-from identity.findings import Finding
 from identity.headers.manifest import Reader
 from identity.toolchain import discovery
 from identity.toolchain.job import Analysis, Compiler, Job, Output
@@ -18,6 +17,7 @@ from identity.toolchain.libnvrtc import Library
 _OVERRIDE = "IDENTITY_NVRTC"
 _OLDEST = (12, 9)  # the first with --frandom-seed and --no-cache
 _TRACES_HEADERS = (13, 0)
+_BUILT_IN_HEADER = "__nv_nvrtc_builtin_header.h"
 
 _opened: dict[tuple[str | None, ...], "Nvrtc"] = {}
 
@@ -72,11 +72,16 @@ class Nvrtc:
         return self._architectures
 
     def analyse(self, job: Job, reader: Reader) -> Analysis:
-        return Analysis((Finding("not-analysed", "headers are not analysed", job.name),), False)
+        from identity.toolchain import nvrtc_analysis  # a hit does not pay for importing it
+
+        return nvrtc_analysis.analyse(self.library, job, reader, len(self.include_dirs))
 
     def compile(self, job: Job) -> Output:
         import tempfile
 
+        from identity.toolchain import nvrtc_analysis
+
+        nvrtc_analysis.prepare(self.library, job)
         # NVRTC looks for "quoted" headers in the folder of the program's name.
         name = os.path.join(job.roots[0], job.name)
         options = _options(job)
@@ -119,7 +124,7 @@ def _headers_read(trace: str, job: Job) -> frozenset[str] | None:
     except (OSError, ValueError):  # a full /tmp takes away the second opinion, not the compile
         return None
     read = (e["args"]["detail"] for e in events if e.get("name") == "Processing Header File")
-    return frozenset(read) - job.headers.keys()
+    return frozenset(read) - job.headers.keys() - {_BUILT_IN_HEADER}
 
 
 def _version(path: str, release: tuple[int, int]) -> str:

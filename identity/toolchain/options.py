@@ -24,5 +24,11 @@ def take(options: Sequence[str], *flags: str) -> tuple[list[str], tuple[str, ...
     return values, tuple(rest)
 
 
+def has(options: Sequence[str], *names: str) -> bool:
+    """Whether any of these options, named without dashes, is given or passed on to another tool."""
+    words = " ".join(options).replace("=", " ").replace(",", " ").split()
+    return any(word.lstrip("-") in names for word in words if word.startswith("-"))
+
+
 def _starts(option: str, flag: str) -> bool:
     return option.startswith(flag) and (len(flag) == 2 or option[len(flag) :][:1] in "= ")

@@ -1,0 +1,264 @@
+"""A preprocessor that keeps no output. It goes where the compiler goes, and looks there."""
+
+import os
+import re
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from itertools import accumulate, chain
+
+from identity.findings import Finding, Severity
+from identity.headers import condition
+from identity.headers.dialect import CLOCKS, PATHS, PROBES, Dialect, Feature
+from identity.headers.lexer import OPENERS, TEXT, Item, Lexer, Malformed, Source
+from identity.headers.macros import DIGITS, Expander, Macro, muted, spelling
+from identity.headers.manifest import Unreadable
+from identity.headers.passage import Passage, Passages, Run
+from identity.headers.refusal import MAX_INCLUDE_DEPTH, Budget, Refusal
+from identity.headers.search import Header, Search
+from identity.headers.watch import Watch
+
+_MAX_FINDINGS = 20
+_LOOKUP_STEPS = 20
+_HEADER_NAME = re.compile(r'\s*(<[^>\0\\]+>|"[^"\0\\]+")')
+_MACRO_STACK = re.compile(r'\s*(push|pop)_macro\s*\(\s*"(\w+)"')
+_IGNORED = frozenset({"#", "#endif", "#warning", "#assert", "#unassert"})
+_EXPANDED = re.compile(r"#(line|ident|sccs|\d+)")
+
+
+class Analyser:
+    """After `run`, the reader behind `search` has seen every path that can affect the compile."""
+
+    def __init__(self, dialect: Dialect, search: Search) -> None:
+        self.findings: list[Finding] = []
+        self.uses_paths = False  # the user's code reaches __FILE__ or its like
+        self._dialect, self._search = dialect, search
+        self._budget = Budget()
+        self._lexer = Lexer(dialect.features, self._budget)
+        self._expander = Expander(dialect, self._lexer, self._budget, self._note, self._probe)
+        self._macros = self._expander.macros
+        pragmas = ["once"] + ["push_macro", "pop_macro"] * (Feature.PUSH_MACRO in dialect.features)
+        self._watch = Watch([*CLOCKS, *PATHS, *pragmas], self._budget)
+        self._passages = Passages(self._lexer, self._watch)
+        self._sources: dict[bytes, Source] = {}
+        self._once: dict[Hashable, bytes] = {}
+        self._pushed: defaultdict[str, list[Macro | None]] = defaultdict(list)
+        self._truths: dict[str, bool] = {}
+        self._dependents: defaultdict[str, list[str]] = defaultdict(list)  # name -> conditions
+        self._effects = 0  # how many runs of text and changes to macros there have been
+        self._depth = 0
+        self._header = Header("", b"", None, "")
+        self._line = 0
+        self._places: list[tuple[int, str, int]] = []  # tokens so far, file, line
+
+    def run(
+        self, main: Header, *, forced: Sequence[str], names: Sequence[str], options: Sequence[str]
+    ) -> None:
+        """`forced` are the headers included first, and `names` are compiled after the source.
+
+        Of the predefined macros, those that `options` mention are the user's.
+        """
+        self._header = main
+        try:
+            users = set(re.findall(r"\w+", " ".join(options).replace("-D", " ")))
+            for text in self._dialect.predefined:
+                self._define(text, toolkit=re.split(r"\W", text, maxsplit=1)[0] not in users)
+            for name in forced:
+                self._enter(self._search.forced(name), name)
+            self._walk(main)
+            for name in names:
+                self._text(Item(TEXT, self._lexer.clean(name.encode().decode("latin-1")), 0))
+            self._expand(self._passages.finish())
+        except Malformed as refusal:
+            self.findings.append(refusal.finding(self._header.path, refusal.line))
+        except Refusal as refusal:
+            self.findings.append(refusal.finding(*self._place()))
+        except Unreadable as error:
+            self.findings.append(Refusal(str(error), "unreadable-header").finding(*self._place()))
+        except RecursionError:
+            too_deep = Refusal("macros or parentheses are nested too deeply", "analysis-limit")
+            self.findings.append(too_deep.finding(*self._place()))
+
+    def _walk(self, header: Header) -> None:
+        outer, self._header, self._line = (self._header, self._line), header, 0
+        if header.data not in self._sources:
+            self._sources[header.data] = self._lexer.source(header.data)
+        items, ends = self._sources[header.data]
+        at = 0
+        while at < len(items):
+            item = items[at]
+            self._line = item.line
+            self._budget.spend(2 + len(item.text) // 64)
+            if item.kind in OPENERS:
+                while at in ends and not self._holds(items[at]):
+                    at = ends[at]
+            elif at in ends:  # the group before this branch was taken
+                while at in ends:
+                    self._budget.spend(1)
+                    at = ends[at]
+            elif item.kind == TEXT:
+                self._text(item)
+            elif item.kind not in _IGNORED:
+                self._directive(item)
+            at += 1
+        self._header, self._line = outer
+
+    def _directive(self, item: Item) -> None:
+        kind, text = item.kind, item.text
+        if kind == "#define":
+            self._define(text, toolkit=self._header.toolkit)
+        elif kind == "#undef":
+            self._change(self._name(text), None)
+        elif kind in ("#include", "#include_next"):
+            if not _HEADER_NAME.match(text):
+                text = spelling(list(self._expander.expand(self._lexer.tokens(text))))
+                text = self._unspaced(text)
+            self._enter(self._find(text, onward=kind == "#include_next"), text.strip())
+        elif kind == "#pragma" or _EXPANDED.fullmatch(kind):
+            if not (kind == "#pragma" and self._pragma(text)):
+                self._expand(self._passages.alone(Run(self._header, text, item.line)))
+        else:
+            raise Refusal(f"{kind} is reached" if kind == "#error" else f"{kind} is not followed")
+
+    def _holds(self, item: Item) -> bool:
+        kind, text, self._line = item
+        self._budget.spend(1 + len(text) // 64)
+        if kind == "#else":
+            return True
+        if kind.endswith("def"):
+            return (self._name(text) in self._macros) != kind.endswith("ndef")
+        if (truth := self._truths.get(text)) is None:
+            expanded = self._expander.expand(self._tokens(text, self._header), condition=True)
+            tokens = condition.literal(list(expanded))
+            if (truth := condition.evaluate(tokens)) is None:
+                truth = bool(self._expander.ask("#if " + " ".join(tokens)))
+            if PROBES.isdisjoint(self._expander.consulted):  # those depend on the file that asks
+                self._truths[text] = truth
+                for name in self._expander.consulted:
+                    self._dependents[name].append(text)
+        return truth
+
+    def _tokens(self, text: str, header: Header) -> list[str]:
+        tokens = self._lexer.tokens(text)
+        return muted(tokens) if header.toolkit else tokens
+
+    def _name(self, text: str) -> str:
+        if not (name := self._lexer.word.match(text.lstrip())):
+            raise Refusal("the name of a macro is missing")
+        return name[0]
+
+    def _define(self, text: str, *, toolkit: bool) -> None:
+        self._budget.spend(4 + len(text) // 4)
+        macro = Macro(text, self._lexer, toolkit=toolkit)
+        words = set(self._lexer.word.findall(macro.text)).difference(macro.parameters or ())
+        self._watch.define(macro.name, words - PATHS if toolkit else words)
+        self._change(macro.name, macro)
+
+    def _change(self, name: str, macro: Macro | None) -> None:
+        if macro:
+            self._macros[name] = macro
+        else:
+            self._macros.pop(name, None)
+        for text in self._dependents.pop(name, ()):
+            self._truths.pop(text, None)
+        self._passages.macros_changed()
+        self._effects += 1
+
+    def _pragma(self, text: str) -> bool:
+        """Obey a pragma that steers the preprocessor, and say whether it was one."""
+        words = text.split(maxsplit=2)[:2]
+        if re.match(r"\s*once\b", text):
+            self._once[self._header.file] = self._header.data
+        elif Feature.PUSH_MACRO in self._dialect.features and (match := _MACRO_STACK.match(text)):
+            if (name := match[2]) in self._dialect.computed:
+                raise Refusal(f"{match[1]}_macro is used on {name}")
+            if match[1] == "push":
+                self._pushed[name].append(self._macros.get(name))
+            elif self._pushed[name]:
+                self._change(name, self._pushed[name].pop())
+        elif words in (["GCC", "dependency"], ["GCC", "pch_preprocess"]):
+            raise Refusal(f"#pragma GCC {words[1]} names a file that is not tracked")
+        else:
+            return False
+        return True
+
+    def _find(self, spelled: str, *, onward: bool) -> Header | None:
+        if not (match := _HEADER_NAME.match(spelled)):
+            shown = spelled.strip().replace(DIGITS, "...")[:80]
+            raise Refusal(f"the header name {shown} cannot be worked out")
+        self._budget.spend(_LOOKUP_STEPS + len(spelled))
+        name = os.fsdecode(match[1][1:-1].encode("latin-1"))
+        return self._search.find(name, self._header, quoted=match[1][0] == '"', onward=onward)
+
+    def _unspaced(self, spelled: str) -> str:
+        if spelled.startswith("<") and " " in spelled:
+            raise Refusal(f"compilers disagree on the spaces in {spelled[:80]}")
+        return spelled
+
+    def _probe(self, operator: str, spelled: str) -> bool:
+        return bool(self._find(self._unspaced(spelled), onward=operator == "__has_include_next"))
+
+    def _enter(self, header: Header | None, name: str) -> None:
+        if not header:
+            raise Refusal(f"{name[:200]} is not found", "missing-header")
+        if skips := self._search.skips(header, self._once):
+            return
+        if self._depth >= MAX_INCLUDE_DEPTH:
+            raise Refusal(f"includes are nested over {MAX_INCLUDE_DEPTH} deep", "analysis-limit")
+        effects = self._effects
+        self._depth += 1
+        self._walk(header)
+        self._depth -= 1
+        if skips is None and self._effects != effects:
+            raise Refusal(
+                f"{header.path} is a copy of a header with #pragma once, "
+                "which the host compiler skips or not by its modification time"
+            )
+
+    def _text(self, item: Item) -> None:
+        self._effects += 1
+        self._expand(self._passages.add(Run(self._header, item.text, item.line)))
+
+    def _expand(self, passage: Passage | None) -> None:
+        """Expand text that may reach a watched name, to see whether it does."""
+        if not passage:
+            return
+        lines = [
+            (run.header, run.line + offset, text)
+            for run in passage.runs
+            for offset, text in self._lexer.lines(run.text)
+        ]
+        if not passage.exact:
+            self._places = [(0, lines[-1][0].path, lines[-1][1])]
+            raise Refusal(
+                "parentheses span a change of macros, or do not pair up, "
+                "in text that may reach __TIME__, __FILE__ or a pragma"
+            )
+        parts = [[*self._tokens(text, header), ""] for header, _, text in lines]
+        self._places = [
+            (count, header.path, line)
+            for count, (header, line, _) in zip(accumulate(map(len, parts)), lines, strict=True)
+        ]
+        recent = ("", "")
+        for token in filter(None, self._expander.expand(list(chain(*parts)))):
+            if recent == ("_Pragma", "("):
+                self._pragma(token.partition('"')[2][:-1].replace('\\"', '"'))
+            recent = (recent[1], token)
+        self._places = []
+
+    def _note(self, name: str) -> None:
+        if name in PATHS:
+            self.uses_paths = True
+        elif len(self.findings) < _MAX_FINDINGS:
+            file, line = self._place()
+            message = f"{name} changes from one compile to the next"
+            remedy = "Remove it, or pass the value that you want with -D."
+            finding = Finding("volatile-macro", message, file, line or None, Severity.ERROR, remedy)
+            if finding not in self.findings:
+                self.findings.append(finding)
+
+    def _place(self) -> tuple[str, int]:
+        if len(self._places) < 2:
+            return self._places[0][1:] if self._places else (self._header.path, self._line)
+        reached = self._places[-1][0] - self._expander.unread()
+        return self._places[bisect_left(self._places, reached, key=lambda place: place[0])][1:]

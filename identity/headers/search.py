@@ -1,0 +1,168 @@
+"""Where a compiler looks for a header. Every look goes through the reader, into the manifest."""
+
+import os
+import posixpath
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from identity.headers.manifest import Reader, locate, rooted
+from identity.headers.refusal import Refusal
+
+# The working directory is no root unless the source is in it. This name follows it anywhere.
+WORKING_FOLDER = rooted(0, "/proc/self/cwd/")
+MEMORY = "memory:"  # in place of a root, for the headers that GCC is handed in a private folder
+
+
+class Header(NamedTuple):
+    path: str  # as a finding shows it
+    data: bytes
+    file: Hashable  # the same for every name of one file
+    folder: str  # the rooted name, with its final slash, that a quoted include starts from
+    successor: int | None = None  # the place on the search path at which #include_next goes on
+    toolkit: bool = False
+
+
+class Search(Protocol):
+    def find(self, name: str, includer: Header, *, quoted: bool, onward: bool) -> Header | None:
+        """What `#include`, or with `onward` `#include_next`, finds. Raises Unreadable, Refusal."""
+
+    def forced(self, name: str) -> Header | None:
+        """What `--pre-include` finds."""
+
+    def skips(self, header: Header, once: Mapping[Hashable, bytes]) -> bool | None:
+        """Whether `#pragma once` in the files `once` keeps this one out; None if it cannot tell."""
+
+
+def _on_disk(reader: Reader, name: str, successor: int | None, toolkit: bool) -> Header | None:
+    if not (seen := reader.read(name)):
+        return None
+    folder = name[: max(name.rfind("/"), name.index(":")) + 1]
+    path = locate(name, reader.roots).removeprefix(locate(WORKING_FOLDER, reader.roots))
+    return Header(path, seen.data, seen.inode, folder, successor, toolkit)
+
+
+class NvrtcSearch:
+    """In-memory headers by their exact name, then beside the includer, then the include path."""
+
+    def __init__(
+        self,
+        reader: Reader,
+        program: str,
+        memory: Mapping[str, bytes],
+        *,
+        first_toolkit_root: int,
+        beside: bool,
+    ) -> None:
+        self._reader, self._program, self._memory = reader, program, memory
+        self._first_toolkit_root, self._beside = first_toolkit_root, beside
+        self._contents: dict[Hashable, bytes] = {}
+
+    def find(self, name: str, includer: Header, *, quoted: bool, onward: bool) -> Header | None:
+        if onward and includer.successor is not None:
+            return self._search(name, None, includer.successor)
+        return self._search(name, includer if quoted and self._beside else None, 1)
+
+    def forced(self, name: str) -> Header | None:
+        return self._search(name, Header("", b"", None, WORKING_FOLDER), 1)
+
+    def skips(self, header: Header, once: Mapping[Hashable, bytes]) -> bool:
+        return header.file in once
+
+    def _search(self, name: str, beside: Header | None, first: int) -> Header | None:
+        if name == self._program:
+            raise Refusal("the source includes itself")
+        if name in self._memory:
+            return self._unambiguous(self._in_memory(name))
+        places = [(rooted(root, ""), root + 1) for root in range(first, len(self._reader.roots))]
+        if beside:
+            places.insert(0, (beside.folder, 1))
+        if os.path.isabs(name):
+            places = [(rooted(0, ""), 1)]
+        suffixes = ("",) if "." in posixpath.basename(name) else ("", ".stdh")
+        for folder, successor in places:
+            toolkit = successor > self._first_toolkit_root or (
+                successor == 1 and beside is not None and beside.toolkit
+            )
+            for suffix in suffixes:
+                if header := _on_disk(self._reader, folder + name + suffix, successor, toolkit):
+                    return self._unambiguous(header)
+        return None
+
+    def _in_memory(self, name: str) -> Header:
+        """NVRTC takes such a header for the file of that name, when it decides what to skip."""
+        place = rooted(0, name) if os.path.isabs(name) else WORKING_FOLDER + name
+        twin = self._reader.read(place)
+        file = twin.inode if twin else posixpath.normpath(name)
+        return Header(name, self._memory[name], file, place[: place.rfind("/") + 1])
+
+    def _unambiguous(self, header: Header) -> Header:
+        if self._contents.setdefault(header.file, header.data) != header.data:
+            raise Refusal(f"{header.path} is included both from memory and, different, from disk")
+        return header
+
+
+class GccSearch:
+    """Beside the includer, then along `path`: rooted folders, of which `<>` skips `quote_only`.
+
+    GCC drops a folder that repeats another, which depends on where folders are. So each name is
+    also looked up in the `dropped` folders and, if a user's folder has it, in the system's: the
+    manifest's aliases then tell a repeated folder from an equal copy.
+    """
+
+    def __init__(
+        self,
+        reader: Reader,
+        memory: Mapping[str, bytes],
+        path: Sequence[str],
+        *,
+        quote_only: int,
+        toolkit: frozenset[str],
+        dropped: Sequence[str],
+    ) -> None:
+        self._reader, self._path, self._quote_only = reader, path, quote_only
+        self._memory = {posixpath.normpath(name): data for name, data in memory.items()}
+        self._toolkit, self._dropped = toolkit, dropped
+
+    def find(self, name: str, includer: Header, *, quoted: bool, onward: bool) -> Header | None:
+        if onward and includer.successor is not None:
+            for folder in self._path:  # a repeated folder would change what comes next
+                self._open(folder, name, None, False)
+            return self._search(name, None, includer.successor)
+        return (
+            self._search(name, includer, 0)
+            if quoted
+            else self._search(name, None, self._quote_only)
+        )
+
+    def forced(self, name: str) -> Header | None:
+        return self._search(name, Header("", b"", None, WORKING_FOLDER), 0)
+
+    def skips(self, header: Header, once: Mapping[Hashable, bytes]) -> bool | None:
+        if header.file in once:
+            return True
+        return None if header.data in once.values() else False  # an equal copy: by its mtime
+
+    def _search(self, name: str, beside: Header | None, first: int) -> Header | None:
+        if os.path.isabs(name):
+            return self._open(rooted(0, ""), name, None, False)
+        if beside and (header := self._open(beside.folder, name, 0, beside.toolkit)):
+            return header
+        for folder in self._dropped:
+            self._open(folder, name, None, False)
+        for place, folder in enumerate(self._path[first:], start=first):
+            if header := self._open(folder, name, place + 1, folder in self._toolkit):
+                for other in () if header.toolkit else self._toolkit:
+                    self._open(other, name, None, True)
+                return header
+        return None
+
+    def _open(self, folder: str, name: str, successor: int | None, toolkit: bool) -> Header | None:
+        if not folder.startswith(MEMORY):
+            return _on_disk(self._reader, folder + name, successor, toolkit)
+        path = posixpath.normpath(folder.removeprefix(MEMORY) + name)
+        if path.startswith("../../"):
+            raise Refusal(f"{name} is looked for above the folder of text given in memory")
+        if path not in self._memory:
+            return None
+        folder = MEMORY + path[: path.rfind("/") + 1]
+        return Header(path, self._memory[path], path, folder, successor)
