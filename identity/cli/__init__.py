@@ -12,6 +12,7 @@ from identity.errors import IdentityError
 
 # Each is `command` in the module of its name, which is imported only when it runs.
 _COMMANDS = (
+    "audit",
     "cache",
     "compile",
 )

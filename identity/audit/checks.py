@@ -1,0 +1,97 @@
+"""Findings that follow from a report's records alone."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+
+from identity.artifacts import Kind
+from identity.audit.model import Report, Runtime, StoreHealth
+from identity.findings import Finding, Severity
+
+_LOW_SPACE = 64 << 20
+
+_TIMES_KERNELS = "picks kernels by timing them, so two runs can pick differently"
+_VARYING_VARIABLES = {
+    "PYTORCH_TUNABLEOP_ENABLED": _TIMES_KERNELS,
+    "TORCHINDUCTOR_MAX_AUTOTUNE": _TIMES_KERNELS,
+    "TORCHINDUCTOR_MAX_AUTOTUNE_GEMM": _TIMES_KERNELS,
+    "TORCHINDUCTOR_MAX_AUTOTUNE_POINTWISE": _TIMES_KERNELS,
+    "TORCHINDUCTOR_COORDINATE_DESCENT_TUNING": _TIMES_KERNELS,
+    "NVTE_ALLOW_NONDETERMINISTIC_ALGO": "allows kernels whose results differ from run to run",
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "turns TF32 on, whatever the program asks for",
+    "CUDA_FORCE_PTX_JIT": "runs code that this machine's driver compiles, not the shipped code",
+}
+
+
+def check(report: Report) -> Iterator[Finding]:
+    yield from _driver(report.runtime)
+    yield from _compilers(report)
+    yield from _settings(report.runtime)
+    if report.store:
+        yield from _store(report.store)
+
+
+def worst_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    order = list(Severity)
+    return tuple(sorted(dict.fromkeys(findings), key=lambda f: order.index(f.severity)))
+
+
+def release(version: str | None) -> tuple[int, int] | None:
+    match = re.search(r"(\d+)\.(\d+)", version or "")
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def _driver(runtime: Runtime) -> Iterator[Finding]:
+    if not (driver := runtime.driver) or not driver.kernel_module:
+        return
+    path = driver.libcuda_path or ""
+    version = os.path.basename(path).removeprefix("libcuda.so.")
+    if not release(version) or version == driver.kernel_module:
+        return
+    message = f"libcuda is {version}, but the kernel module is {driver.kernel_module}"
+    if "compat" in path and runtime.devices:
+        remedy = "Nothing, if the forward-compatibility package is meant to be used."
+        yield Finding("driver-mismatch", message, path, None, Severity.INFO, remedy)
+    else:
+        remedy = "Reboot after a driver upgrade, or remove the stray libcuda."
+        yield Finding("driver-mismatch", message, path, None, Severity.ERROR, remedy)
+
+
+def _compilers(report: Report) -> Iterator[Finding]:
+    if not (driver := report.runtime.driver):
+        return
+    versions = {(compiler.name, compiler.version) for compiler in report.compilers}
+    for library in report.runtime.libraries:
+        if library.name in ("libnvrtc", "libnvJitLink") and library.version:
+            versions.add((library.name.removeprefix("lib"), library.version))
+    for name, version in sorted(versions):
+        if not (made := release(version)) or made <= driver.api:
+            continue
+        # Machine code runs on any driver of its major release; PTX needs one at least as new.
+        nothing_loads = made[0] > driver.api[0]
+        needs_jit = any(s.compiler == name and s.kind is Kind.PTX for s in report.sources)
+        yield Finding(
+            "compiler-newer-than-driver",
+            "{} {} is newer than the driver, which runs CUDA {}.{}: its {} will not load".format(
+                name, version, *driver.api, "output" if nothing_loads else "PTX"
+            ),
+            severity=Severity.ERROR if nothing_loads or needs_jit else Severity.WARNING,
+            remedy="Upgrade the driver, or use the compiler of CUDA {}.{}.".format(*driver.api),
+        )
+
+
+def _settings(runtime: Runtime) -> Iterator[Finding]:
+    for name, effect in _VARYING_VARIABLES.items():
+        if runtime.environment.get(name) == "1":
+            yield Finding("varying-setting", f"{name}=1 {effect}", remedy=f"Set {name}=0.")
+
+
+def _store(store: StoreHealth) -> Iterator[Finding]:
+    elsewhere = "or set IDENTITY_CACHE_DIR to a private folder."
+    if store.problem:
+        message = f"the cache is refused, so nothing is served or saved: {store.problem}"
+        yield Finding("store-unsafe", message, None, None, Severity.ERROR, f"Mend it, {elsewhere}")
+    elif store.path and (not store.writable or store.free_bytes < _LOW_SPACE):
+        state = "nearly out of space" if store.writable else "read-only"
+        message = f"the cache is {state}, so new kernels may not be saved"
+        yield Finding("store-unwritable", message, store.path, remedy=f"Mend it, {elsewhere}")

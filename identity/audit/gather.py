@@ -1,0 +1,122 @@
+"""Making a report."""
+
+import os
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+
+from identity import toolchain
+from identity.audit import checks, environment, hardware, mapped, packages, process, sources
+from identity.audit.model import Host, Report, Runtime, Source, StoreHealth
+from identity.cache import store as stores
+from identity.cache import tally
+from identity.errors import ToolchainError
+from identity.findings import Finding
+from identity.records import replace
+
+
+def report(pid: int | None = None) -> Report:
+    """The report of this process, or of another as far as it shows from outside.
+
+    It loads no compiler, imports no framework and does not initialise CUDA.
+    """
+    subject = process.this() if pid is None else process.other(pid)
+    runtime, findings = _observe(subject, hardware.seen_by(subject))
+    return _finish(Report(runtime, pid=subject.pid), findings, with_store=pid is None)
+
+
+def runtime() -> Runtime:
+    """What can change results in this process: the core of `report()`."""
+    subject = process.this()
+    return _observe(subject, hardware.seen_by(subject))[0]
+
+
+def of_machine(
+    builds: Sequence[sources.Build] = (),
+    compiler: str = "nvrtc",
+    then: Callable[[sources.Build, Source], Source] = lambda _, source: source,
+) -> Report:
+    """What a compile would use here, and what it makes of each build, passed through `then`."""
+    hashes, findings = stores.for_compiling().hashes, list[Finding]()
+    gpus = hardware.here()
+    try:
+        wanted = sorted({build["compiler"] for build in builds} or {compiler})
+        tools = {name: toolchain.select(name, hashes) for name in wanted}
+    except ToolchainError as error:
+        if builds:
+            raise
+        tools = {}
+        findings.append(Finding("compiler-missing", str(error), remedy="Install it to compile."))
+    # Before any compile: a miss may map libraries that a hit does not.
+    runtime, observed = _observe(process.this(), gpus)
+
+    def audit(build: sources.Build) -> Source:
+        chosen = tools[build["compiler"]]
+        if not gpus.devices:
+            build, note = sources.with_target(build, chosen)
+            findings.extend(filter(None, [note]))
+        return then(build, sources.audit(build, chosen))
+
+    audited = sources.in_parallel(audit, builds)
+    findings.sort(key=str)
+    for chosen in tools.values():
+        findings += sources.header_mismatches(chosen.compiler, chosen.include_dirs)
+    draft = Report(
+        runtime,
+        compilers=tuple(chosen.compiler for chosen in tools.values()),
+        sources=audited,
+        other_compilers=tuple(sources.others(wanted, hashes)),
+        pid=os.getpid(),
+    )
+    return _finish(draft, [*observed, *findings], with_store=True)
+
+
+def _observe(subject: process.Process, gpus: hardware.Hardware) -> tuple[Runtime, list[Finding]]:
+    installed = packages.Packages(subject)
+    libraries, findings = mapped.survey(subject, installed, stores.for_compiling().hashes)
+    frameworks = installed.frameworks()
+    if subject.pid == os.getpid():
+        frameworks = packages.as_imported(frameworks)
+    driver = gpus.driver
+    if driver and len(own := [lib for lib in libraries if lib.name == "libcuda"]) == 1:
+        driver = replace(driver, libcuda=own[0].sha256, libcuda_path=own[0].path)
+    system = os.uname()
+    runtime = Runtime(
+        environment=environment.pick(subject.environment, environment.AFFECT_RESULTS),
+        libraries=libraries,
+        frameworks=frameworks,
+        driver=driver,
+        devices=gpus.devices,
+        host=Host(
+            system.machine, subject.python, system.nodename, f"{system.sysname} {system.release}"
+        ),
+        placement=environment.pick(subject.environment, environment.PLACEMENT),
+    )
+    return runtime, findings
+
+
+def _finish(draft: Report, findings: list[Finding], *, with_store: bool) -> Report:
+    draft = replace(draft, store=_health(stores.for_compiling()) if with_store else None)
+    of_sources = [finding for source in draft.sources for finding in source.findings]
+    return replace(
+        draft,
+        findings=checks.worst_first([*of_sources, *findings, *checks.check(draft)]),
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+    )
+
+
+def _health(store: stores.Store) -> StoreHealth:
+    store.reopen()
+    if store.directory is None:
+        return StoreHealth(store.path, store.problem)
+    with tally.updating(store, patience=0.05) as totals:  # running totals: no scan of the entries
+        return StoreHealth(
+            path=store.path,
+            writable=store.directory.is_writable(),
+            free_bytes=store.directory.free_bytes(),
+            bytes=totals["bytes"],
+            cap=tally.size_cap(),
+            hits=sum(count for name, count in totals.items() if name.startswith("hits.")),
+            misses=totals["misses"],
+            damaged=totals["damaged"],
+            io_errors=totals["io-errors"],
+        )

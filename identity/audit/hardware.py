@@ -1,0 +1,53 @@
+"""The driver and the devices, without initialising CUDA in a process that has not done so.
+
+That would map more libraries, fix CUDA_VISIBLE_DEVICES for good, and break a later fork.
+"""
+
+import os
+from collections.abc import Mapping
+
+from identity import device, driver
+from identity.audit import child
+from identity.audit.environment import SELECT_DEVICES
+from identity.audit.process import Process
+from identity.cache import store as stores
+from identity.errors import DriverError
+from identity.records import from_json, record, to_json
+
+
+@record("identity.hardware")
+class Hardware:
+    driver: device.Driver | None
+    devices: tuple[device.Device, ...]
+
+
+def here() -> Hardware:
+    """Initialises CUDA."""
+    devices = device.devices()
+    return Hardware(device.driver(stores.for_compiling().hashes), devices)
+
+
+def seen_by(process: Process) -> Hardware:
+    if process.pid == os.getpid() and _is_initialised(process):
+        return here()
+    return _ask_child(process.environment)
+
+
+def _is_initialised(process: Process) -> bool:
+    if not any("/libcuda.so" in file.path for file in process.mapped):
+        return False
+    try:
+        driver.call("cuDeviceGetCount")
+    except DriverError:
+        return False
+    return True
+
+
+def _ask_child(variables: Mapping[str, str]) -> Hardware:
+    ours = {name: value for name, value in os.environ.items() if name not in SELECT_DEVICES}
+    theirs = {name: variables[name] for name in SELECT_DEVICES if name in variables}
+    return from_json(Hardware, child.call(_answer, environment=ours | theirs, timeout=120))
+
+
+def _answer() -> object:
+    return to_json(here())

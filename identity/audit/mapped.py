@@ -1,0 +1,126 @@
+"""The CUDA libraries that a process has mapped, and what is wrong with them."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from identity.audit.model import Library
+from identity.audit.packages import Owner, Packages
+from identity.audit.process import Process
+from identity.files import FileHashes
+from identity.findings import Finding, Severity
+from identity.libraries import Mapped, content_of
+
+# A wheel that bundles a library puts a hash into its name: libcudart-d0da41ae.so.12.
+_FILE = re.compile(r"(?P<name>lib.+?)(?:-[0-9a-f]{8})?\.so(?:\.(?P<version>\d[\d.]*))?")
+_CUDA = re.compile(
+    r"lib(cuda(rt)?$|cu(blas|dnn|dss|fft|file|pti|rand|solver|sparse|tensor)|nccl|npp|nvidia-|"
+    r"nv(rtc|JitLink|fatbin|vm|shmem|jpeg|infer|comp|ToolsExt)|torch_c(pu|uda)|c10_cuda|triton$|"
+    r"transformer_engine)"
+)
+_RESTART = "Restart the process."
+
+
+def survey(
+    process: Process, packages: Packages, hashes: FileHashes
+) -> tuple[tuple[Library, ...], list[Finding]]:
+    names = ((file, _FILE.fullmatch(os.path.basename(file.path))) for file in process.mapped)
+    files = [(file, name) for file, name in names if name and _CUDA.match(name["name"])]
+    with ThreadPoolExecutor() as pool:  # a PyTorch job maps gigabytes
+        contents = list(pool.map(lambda pair: _content(process, pair[0], hashes), files))
+
+    found, findings = [], list[Finding]()
+    for (file, name), sha256 in zip(files, contents, strict=True):
+        # What is at the path now says nothing about a file that was replaced.
+        owner = None if file.deleted else packages.owner(file.path)
+        version = _version(name["version"], owner)
+        library = Library(name["name"], sha256, version, owner and owner.package, file.path)
+        found.append(library)
+        findings += _changed(process, file, library)
+        findings += _not_as_installed(library, owner)
+        if name["version"] and not (owner and owner.sha256):
+            soname = f"{library.name}.so.{name['version'].partition('.')[0]}"
+            findings += _shadowing(library, list(packages.installed(soname)), packages)
+    found.sort(key=lambda library: (library.name, library.sha256 or "", library.path))
+    return tuple(found), [*findings, *_duplicates(found)]
+
+
+def _content(process: Process, file: Mapped, hashes: FileHashes) -> str | None:
+    for root in dict.fromkeys((process.root, "")):
+        if not file.deleted and (
+            sha256 := content_of(file._replace(path=root + file.path), hashes)
+        ):
+            return sha256
+    span = file.spans[0]
+    with contextlib.suppress(OSError):  # it leads even to a deleted file, but needs privileges
+        return hashes.sha256(f"{process.proc}/map_files/{span.start:x}-{span.stop:x}")
+    return None
+
+
+def _version(in_name: str | None, owner: Owner | None) -> str | None:
+    """A wheel's libcublas.so.13 tells less than the wheel; libcuda.so.580.65.06 tells all."""
+    if in_name and in_name.count(".") >= 2:
+        return in_name
+    return (owner and owner.version) or in_name
+
+
+def _changed(process: Process, file: Mapped, library: Library) -> Iterator[Finding]:
+    path = process.root + file.path
+    if file.deleted:
+        code, what = ("library-replaced", "replaced")
+        if not os.path.exists(path):
+            code, what = ("library-deleted", "deleted")
+        message = f"{library.name} was {what} after the process loaded it"
+        yield Finding(code, message, file.path, severity=Severity.ERROR, remedy=_RESTART)
+    elif library.sha256 is None:
+        message = f"{library.name} cannot be read, so its identity is unknown"
+        yield Finding("library-unreadable", message, file.path, remedy="Run as the process's user.")
+    elif _was_overwritten(path, process.started):
+        message = f"{library.name} was overwritten in place while the process ran"
+        yield Finding("library-replaced", message, file.path, None, Severity.ERROR, _RESTART)
+
+
+def _was_overwritten(path: str, started: float) -> bool:
+    """Written since the start, yet not newly installed, which would have marked its folder."""
+    try:
+        file, folder = os.stat(path), os.stat(os.path.dirname(path))
+    except OSError:
+        return False
+    return folder.st_ctime < started < min(file.st_mtime, file.st_ctime) - 0.02  # a clock tick
+
+
+def _not_as_installed(library: Library, owner: Owner | None) -> Iterator[Finding]:
+    if owner and owner.sha256 and library.sha256 not in (None, owner.sha256):
+        message = f"{library.name} is not the file that {owner.package} {owner.version} installed"
+        remedy = f"Reinstall {owner.package}."
+        yield Finding("library-modified", message, library.path, remedy=remedy)
+
+
+def _shadowing(library: Library, installed: list[str], packages: Packages) -> Iterator[Finding]:
+    owners = [owner for path in installed if (owner := packages.owner(path))]
+    if (
+        owners
+        and library.path not in installed
+        and library.sha256 not in {o.sha256 for o in owners}
+    ):
+        yield Finding(
+            "library-shadowed",
+            f"{library.name} {library.version} is loaded, not the one that is installed with "
+            f"{owners[0].package} {owners[0].version}",
+            library.path,
+            remedy="Take its folder out of LD_LIBRARY_PATH, LD_PRELOAD or CUDA_HOME.",
+        )
+
+
+def _duplicates(found: Sequence[Library]) -> Iterator[Finding]:
+    for name in dict.fromkeys(library.name for library in found):
+        copies = {library.path: library for library in found if library.name == name}
+        if len(copies) > 1:
+            places = " and ".join(f"{c.path} ({c.version or '?'})" for c in copies.values())
+            yield Finding(
+                "library-duplicated",
+                f"{name} is loaded from {len(copies)} installs: {places}",
+                remedy="Keep one install; which copy a call reaches depends on the load order.",
+            )

@@ -1,0 +1,113 @@
+"""Who installed a file, and which frameworks are there: from pip's, conda's and dpkg's own notes.
+
+importlib.metadata would parse every package's metadata, which takes seconds on a shared disk.
+"""
+
+import base64
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from identity.audit.process import Process, site_of
+
+_FRAMEWORKS = re.compile(
+    r"torch(vision|audio|ao)?|(pytorch-)?triton|cupy(-cuda\d+x)?|jax(lib)?|tensorflow|numpy|"
+    r"numba(-cuda)?|transformers|accelerate|deepspeed|megatron-core|vllm|sglang|xformers|"
+    r"flash-attn(-\d)?|flashinfer-python|transformer-engine|bitsandbytes|warp-lang|tensorrt|"
+    r"onnxruntime-gpu|cuda-(bindings|core|tile)|nvidia-cutlass(-dsl)?"
+)
+_CUDA_PACKAGE = re.compile(r"cu|nv|nccl|torch|triton")
+
+
+class Owner(NamedTuple):
+    package: str
+    version: str | None
+    sha256: str | None = None  # of the file as it was installed
+
+
+class Packages:
+    def __init__(self, process: Process) -> None:
+        self._root, self._sites = process.root, process.sites
+        self._texts: dict[str, str] = {}
+
+    def frameworks(self) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for site in self._sites:
+            for _, wheel in self._wheels(site):
+                if _FRAMEWORKS.fullmatch(wheel.package) and wheel.version:
+                    found.setdefault(wheel.package, wheel.version)
+        return dict(sorted(found.items()))
+
+    def owner(self, path: str) -> Owner | None:
+        return self._by_pip(path) or self._by_conda(path) or self._by_dpkg(path)
+
+    def installed(self, soname: str) -> Iterator[str]:
+        """The files of that name that NVIDIA's wheels have put where the process looks."""
+        for site in self._sites:
+            for wheel in self._list(f"{site}/nvidia"):
+                if os.path.isfile(self._root + (path := f"{site}/nvidia/{wheel}/lib/{soname}")):
+                    yield path
+
+    def _by_pip(self, path: str) -> Owner | None:
+        if not (site := site_of(path)):
+            return None
+        name = path.removeprefix(f"{site}/")
+        line = re.compile(rf"{re.escape(name)},(?:sha256=([\w-]{{43}}))?")
+        likely_first = sorted(self._wheels(site), key=lambda wheel: wheel[0][:4] != name[:4])
+        for folder, wheel in likely_first:
+            if match := line.search(self._read(f"{site}/{folder}/RECORD")):
+                sha256 = match[1] and base64.urlsafe_b64decode(match[1] + "=").hex()
+                return wheel._replace(sha256=sha256)
+        return None
+
+    def _by_conda(self, path: str) -> Owner | None:
+        for prefix in Path(path).parents:
+            for note in filter(_CUDA_PACKAGE.search, self._list(f"{prefix}/conda-meta")):
+                text = self._read(f"{prefix}/conda-meta/{note}")
+                if note.count("-") > 1 and f'"{os.path.relpath(path, prefix)}"' in text:
+                    package, version, _ = note.rsplit("-", 2)
+                    return Owner(package, version)
+        return None
+
+    def _by_dpkg(self, path: str) -> Owner | None:
+        for note in filter(_CUDA_PACKAGE.search, self._list("/var/lib/dpkg/info")):
+            if note.endswith(".list") and f"{path}\n" in self._read(f"/var/lib/dpkg/info/{note}"):
+                return Owner(note.removesuffix(".list").partition(":")[0], None)
+        return None
+
+    def _wheels(self, site: str) -> Iterator[tuple[str, Owner]]:
+        for folder in self._list(site):
+            if match := re.fullmatch(r"([^-]+)-([^-]+).*\.(?:dist|egg)-info", folder):
+                yield folder, Owner(match[1].replace("_", "-").lower(), match[2])
+
+    def _list(self, folder: str) -> Iterable[str]:
+        with contextlib.suppress(OSError):
+            return sorted(os.listdir(self._root + folder))
+        return ()
+
+    def _read(self, path: str) -> str:
+        if path not in self._texts:
+            self._texts[path] = ""
+            with contextlib.suppress(OSError):
+                self._texts[path] = os.fsdecode(Path(self._root + path).read_bytes())
+        return self._texts[path]
+
+
+def as_imported(installed: dict[str, str]) -> dict[str, str]:
+    """The versions that this process runs, where it imported others than are installed now."""
+    versions = dict(installed)
+    for name, version in installed.items():
+        module = sys.modules.get(name.replace("-", "_"))
+        running = getattr(module, "__dict__", {}).get("__version__")
+        # A wheel and its module often disagree about suffixes such as "+cu130" and ".post1".
+        if isinstance(running, str) and _numbers(running) != _numbers(version):
+            versions[name] = str(running)
+    return versions
+
+
+def _numbers(version: str) -> list[str]:
+    return re.findall(r"\d+", version)[:3]

@@ -1,0 +1,110 @@
+"""Auditing sources: which compilers there are, and what they make of each source."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from os import sched_getaffinity
+from typing import Any
+
+from identity import cache, toolchain
+from identity.artifacts import Kind
+from identity.audit.checks import release
+from identity.audit.model import Source
+from identity.errors import CompileError, IdentityWarning, ToolchainError
+from identity.files import FileHashes
+from identity.findings import Finding, Severity
+from identity.records import replace
+from identity.toolchain import discovery, target
+from identity.toolchain.job import Compiler, Toolchain
+from identity.toolchain.options import take
+
+Build = dict[str, Any]  # the keywords of `identity.compile`, with a Path for a source
+
+_USUAL_CAPABILITY = 90
+
+
+def others(used: Iterable[str], hashes: FileHashes) -> Iterator[Compiler]:
+    """The compilers that are present but not asked for."""
+    for name in toolchain.NAMES:
+        if name not in used:
+            with contextlib.suppress(ToolchainError):
+                yield toolchain.select(name, hashes).compiler
+
+
+def with_target(build: Build, tools: Toolchain) -> tuple[Build, Finding | None]:
+    """For a machine with no GPU: the build with a target, and a note if we picked it."""
+    if build["arch"] or take(tuple(build["options"]), "-arch", "--gpu-architecture")[0]:
+        return build, None
+    known = tools.architectures()
+    arch = f"sm_{_USUAL_CAPABILITY if _USUAL_CAPABILITY in known else min(known)}"
+    message = f"there is no GPU to take the target from, so {tools.compiler.name} built for {arch}"
+    note = Finding("target-assumed", message, None, None, Severity.INFO, "Choose one with --arch.")
+    return {**build, "arch": arch}, note
+
+
+def in_parallel(work: Callable[[Build], Source], builds: Sequence[Build]) -> tuple[Source, ...]:
+    # What a compile would warn of is in the report.
+    with warnings.catch_warnings(action="ignore", category=IdentityWarning):
+        pool = ThreadPoolExecutor(len(sched_getaffinity(0)))
+        try:
+            return tuple(pool.map(work, builds))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def audit(build: Build, tools: Toolchain) -> Source:
+    path = build["source"]
+    try:
+        artifact = cache.compile(**build, strict=False)
+    except CompileError as error:
+        failure = Finding(
+            "compile-failed", str(error), str(path), None, Severity.ERROR, "Mend the source."
+        )
+        named = take(tuple(build["options"]), "-arch", "--gpu-architecture")[0]
+        arch, kind = target.resolve(
+            tools, named[0] if named else build["arch"], Kind(build["kind"])
+        )
+        asked = (build["compiler"], tuple(build["options"]), tuple(build["names"]))
+        return Source(path.name, arch, kind, *asked, path=str(path), findings=(failure,))
+
+    assert artifact.inputs is not None
+    request, manifest = artifact.inputs.request, artifact.inputs.manifest
+    used = sorted({int(name.partition(":")[0]) for name in manifest.files})
+    mismatches = header_mismatches(tools.compiler, [artifact.roots[root] for root in used])
+    return Source(
+        name=artifact.name,
+        arch=request.arch,
+        kind=artifact.kind,
+        compiler=request.compiler.name,
+        options=request.options,
+        names=request.names,
+        sha256=request.source,
+        manifest=manifest,
+        key=artifact.key,
+        artifact=artifact.digest,
+        size=len(artifact.data),
+        origin=artifact.origin.value,
+        path=str(path),
+        roots=artifact.roots,
+        findings=(*(_with_remedy(f, str(path)) for f in artifact.findings), *mismatches),
+    )
+
+
+def header_mismatches(compiler: Compiler, folders: Iterable[str]) -> Iterator[Finding]:
+    for folder in folders:
+        headers = discovery.header_release(folder)
+        if headers and headers != release(compiler.version):
+            yield Finding(
+                "headers-mismatch",
+                "{} {} is used with the headers of CUDA {}.{}".format(
+                    compiler.name, compiler.version, *headers
+                ),
+                folder,
+                remedy="Install the compiler and the headers of one release.",
+            )
+
+
+def _with_remedy(finding: Finding, path: str) -> Finding:
+    remedy = finding.remedy or "It is compiled every time; remove the cause to have it cached."
+    return replace(finding, file=finding.file or path, remedy=remedy)
