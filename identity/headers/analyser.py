@@ -10,7 +10,7 @@ from itertools import accumulate, chain
 from identity.findings import Finding, Severity
 from identity.headers import condition
 from identity.headers.dialect import CLOCKS, PATHS, PROBES, Dialect, Feature
-from identity.headers.lexer import OPENERS, TEXT, Item, Lexer, Malformed, Source
+from identity.headers.lexer import OPENERS, PRAGMAS, TEXT, Item, Lexer, Malformed, Source
 from identity.headers.macros import DIGITS, Expander, Macro, muted, spelling
 from identity.headers.manifest import Unreadable
 from identity.headers.passage import Passage, Passages, Run
@@ -37,7 +37,7 @@ class Analyser:
         self._lexer = Lexer(dialect.features, self._budget)
         self._expander = Expander(dialect, self._lexer, self._budget, self._note, self._probe)
         self._macros = self._expander.macros
-        pragmas = ["once"] + ["push_macro", "pop_macro"] * (Feature.PUSH_MACRO in dialect.features)
+        pragmas = PRAGMAS if Feature.PUSH_MACRO in dialect.features else ["once"]
         self._watch = Watch([*CLOCKS, *PATHS, *pragmas], self._budget)
         self._passages = Passages(self._lexer, self._watch)
         self._sources: dict[bytes, Source] = {}
@@ -63,6 +63,8 @@ class Analyser:
             users = set(re.findall(r"\w+", " ".join(options).replace("-D", " ")))
             for text in self._dialect.predefined:
                 self._define(text, toolkit=re.split(r"\W", text, maxsplit=1)[0] not in users)
+            if implicit := self._search.implicit():
+                self._walk(implicit)
             for name in forced:
                 self._enter(self._search.forced(name), name)
             self._walk(main)
@@ -116,7 +118,7 @@ class Analyser:
             self._enter(self._find(text, onward=kind == "#include_next"), text.strip())
         elif kind == "#pragma" or _EXPANDED.fullmatch(kind):
             if not (kind == "#pragma" and self._pragma(text)):
-                self._expand(self._passages.alone(Run(self._header, text, item.line)))
+                self._expand(self._passages.alone(self._run(item)))
         else:
             raise Refusal(f"{kind} is reached" if kind == "#error" else f"{kind} is not followed")
 
@@ -150,7 +152,8 @@ class Analyser:
     def _define(self, text: str, *, toolkit: bool) -> None:
         self._budget.spend(4 + len(text) // 4)
         macro = Macro(text, self._lexer, toolkit=toolkit)
-        words = set(self._lexer.word.findall(macro.text)).difference(macro.parameters or ())
+        words = set(self._lexer.word.findall(self._lexer.bare(macro.text)))
+        words.difference_update(macro.parameters or ())
         self._watch.define(macro.name, words - PATHS if toolkit else words)
         self._change(macro.name, macro)
 
@@ -217,7 +220,10 @@ class Analyser:
 
     def _text(self, item: Item) -> None:
         self._effects += 1
-        self._expand(self._passages.add(Run(self._header, item.text, item.line)))
+        self._expand(self._passages.add(self._run(item)))
+
+    def _run(self, item: Item) -> Run:
+        return Run(self._header, item.text, item.line, self._lexer.bare(item.text))
 
     def _expand(self, passage: Passage | None) -> None:
         """Expand text that may reach a watched name, to see whether it does."""

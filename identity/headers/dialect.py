@@ -92,7 +92,7 @@ class Dialect:
     def ask_the_usual(self) -> None:
         """Ask at once what the CUDA libraries are known to ask. This only saves time."""
         usual = [text for text in _usual() if text.partition("(")[0] in self.computed]
-        usual.append("#if ( '\\xff' > 0 )")
+        usual += ["#if ( '\\xff' > 0 )", "#if 0x7fffffffffffffffL < 0xffffffffffffffffUL"]
         if questions := [text for text in usual if text not in self._answers]:
             self._ask(questions)
 

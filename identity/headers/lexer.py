@@ -15,12 +15,15 @@ from identity.headers.refusal import Budget, Refusal
 
 TEXT = "text"  # the kind of an item that is no directive; "#text" gets its "#" to differ
 OPENERS = frozenset({"#if", "#ifdef", "#ifndef"})
+PRAGMAS = ("once", "push_macro", "pop_macro")  # those that steer the preprocessor
 
 _TRIGRAPHS = dict(zip("=/'()!<>-", "#\\^[]|{}~", strict=True))
 _STRING = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"?'  # a quote that is not closed takes the rest of its line
 _CHARACTER = _STRING.replace('"', "'")
 _SPECIAL = re.compile(rf"//[^\n]*|/\*|{_STRING}|{_CHARACTER}")
-_STRINGS = re.compile(_STRING)
+_LITERAL = re.compile(f"{_STRING}|{_CHARACTER}")
+_SEPARATOR = re.compile(r"'(?<=[\w.]')\w")  # as in 1'000, though L'a' looks the same
+_QUOTED_PRAGMA = re.compile(rf'"\s*({"|".join(PRAGMAS)})\b')
 _RAW_OPENING = re.compile(r'"([^\s()\\]{0,16})\(')
 _RAW_PREFIXES = frozenset({"R", "u8R", "uR", "UR", "LR"})
 _SPLIT_RAW_ENDING = re.compile(r'\)(?:[^\s()\\"]|\\[ \t]*\n){0,64}"')
@@ -79,33 +82,28 @@ class Lexer:
             yield offset, line
             offset += 1 + line.count("\r")
 
-    def words(self, text: str) -> Iterator[list[str]]:
-        """Every word of the text, in literals too, in batches so that a huge table fits."""
-        self._budget.spend(1 + len(text) // 32)
+    def bare(self, text: str) -> str:
+        """Clean text less its literals, whose words cannot be pasted. `_Pragma` can obey a few."""
+        if '"' not in text and "'" not in text:
+            return text
+        pragmas = " ".join(_QUOTED_PRAGMA.findall(text))
+        if _SEPARATOR.search(text):
+            kept = (token for token in self.tokens(text) if '"' not in token and "'" not in token)
+            return " ".join([*kept, pragmas])
+        return f"{_LITERAL.sub(' ', text)} {pragmas}"
+
+    def words(self, bare: str) -> Iterator[list[str]]:
+        """In batches, so that a huge table fits in memory."""
+        self._budget.spend(1 + len(bare) // 32)
         start = 0
-        while start < len(text):
-            cut = self.word.match(text, start + _CHUNK)
+        while start < len(bare):
+            cut = self.word.match(bare, start + _CHUNK)
             end = cut.end() if cut else start + _CHUNK
-            yield self.word.findall(text, start, end)
+            yield self.word.findall(bare, start, end)
             start = end
 
-    def parentheses(self, text: str) -> tuple[int, int]:
-        """How many parentheses the text closes without opening, and how many it leaves open."""
-        if "'" in text:
-            text = "".join(token for token in self.tokens(text) if token in "()")
-        elif '"' in text:
-            text = _STRINGS.sub("", text)
-        closed = depth = 0
-        for byte in text.encode("latin-1").translate(None, _NOT_PARENTHESES).replace(b"()", b""):
-            if byte == 40:
-                depth += 1
-            elif depth:
-                depth -= 1
-            else:
-                closed += 1
-        return closed, depth
-
     def source(self, data: bytes) -> Source:
+        self._budget.earn(len(data))
         self._budget.spend(len(data) // 64)
         text = "\n" + self.clean(data.removeprefix(b"\xef\xbb\xbf").decode("latin-1"))
         self._budget.spend(2 * (text.count("#") + text.count("%:")))
@@ -211,3 +209,16 @@ class Lexer:
 
 def _follows_code(text: str, position: int) -> bool:
     return bool(text[text.rfind("\n", 0, position) + 1 : position].strip())
+
+
+def parentheses(bare: str) -> tuple[int, int]:
+    """How many parentheses the text closes without opening, and how many it leaves open."""
+    closed = depth = 0
+    for byte in bare.encode("latin-1").translate(None, _NOT_PARENTHESES).replace(b"()", b""):
+        if byte == ord("("):
+            depth += 1
+        elif depth:
+            depth -= 1
+        else:
+            closed += 1
+    return closed, depth

@@ -6,7 +6,7 @@ A call can span directives, as in `F(a,` `#if X` `b` `#endif` `)`, and so can a 
 from typing import NamedTuple
 
 from identity.headers.dialect import PATHS
-from identity.headers.lexer import Lexer
+from identity.headers.lexer import Lexer, parentheses
 from identity.headers.search import Header
 from identity.headers.watch import Watch
 
@@ -15,6 +15,7 @@ class Run(NamedTuple):
     header: Header
     text: str
     line: int
+    bare: str  # the text less its literals
 
 
 class Passage(NamedTuple):
@@ -40,7 +41,7 @@ class Passages:
         if not self._depth and not run.text.lstrip().startswith("("):
             self._start, self._changed = len(self._all), False
         self._all.append(run)
-        closed, opened = self._lexer.parentheses(run.text)
+        closed, opened = parentheses(run.bare)
         if closed > self._depth:
             self._stray = len(self._all)
         self._depth = max(self._depth - closed, 0) + opened
@@ -57,7 +58,7 @@ class Passages:
     def _suspect(self, runs: list[Run], exact: bool) -> Passage | None:
         pieces: set[str] = set()
         for run in runs:
-            for words in self._lexer.words(run.text):
+            for words in self._lexer.words(run.bare):
                 found = self._watch.pieces.intersection(words)
                 pieces |= found - PATHS if run.header.toolkit else found
         return Passage(runs, exact) if self._watch.suspects(frozenset(pieces)) else None

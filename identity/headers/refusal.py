@@ -4,7 +4,8 @@ from identity.errors import IdentityError
 from identity.findings import Finding
 
 # A step is about a token, a directive or a line of plain text, and takes under a microsecond.
-MAX_STEPS = 4_000_000
+STEPS = 3_000_000
+STEPS_PER_FILE = 8192  # at most this many more for each different file, by its size
 MAX_INCLUDE_DEPTH = 200  # as in GCC
 
 
@@ -23,9 +24,13 @@ class Budget:
     """Work is paid for before it is done, which bounds memory as well as time."""
 
     def __init__(self) -> None:
-        self.left = MAX_STEPS
+        self.allowed = STEPS
+        self.spent = 0
+
+    def earn(self, file_size: int) -> None:
+        self.allowed += min(200 + file_size, STEPS_PER_FILE)
 
     def spend(self, steps: int) -> None:
-        self.left -= steps
-        if self.left < 0:
-            raise Refusal(f"preprocessing takes more than {MAX_STEPS:,} steps", "analysis-limit")
+        self.spent += steps
+        if self.spent > self.allowed:
+            raise Refusal(f"preprocessing takes more than {self.allowed:,} steps", "analysis-limit")

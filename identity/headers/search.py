@@ -29,6 +29,9 @@ class Search(Protocol):
     def forced(self, name: str) -> Header | None:
         """What `--pre-include` finds."""
 
+    def implicit(self) -> Header | None:
+        """The header that is read before any other, without being asked for."""
+
     def skips(self, header: Header, once: Mapping[Hashable, bytes]) -> bool | None:
         """Whether `#pragma once` in the files `once` keeps this one out; None if it cannot tell."""
 
@@ -64,6 +67,9 @@ class NvrtcSearch:
 
     def forced(self, name: str) -> Header | None:
         return self._search(name, Header("", b"", None, WORKING_FOLDER), 1)
+
+    def implicit(self) -> None:
+        """NVRTC's is part of NVRTC, and its macros are among the predefined ones."""
 
     def skips(self, header: Header, once: Mapping[Hashable, bytes]) -> bool:
         return header.file in once
@@ -136,6 +142,9 @@ class GccSearch:
 
     def forced(self, name: str) -> Header | None:
         return self._search(name, Header("", b"", None, WORKING_FOLDER), 0)
+
+    def implicit(self) -> Header | None:
+        return self._search("stdc-predef.h", None, self._quote_only)
 
     def skips(self, header: Header, once: Mapping[Hashable, bytes]) -> bool | None:
         if header.file in once:

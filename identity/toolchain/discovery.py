@@ -22,7 +22,11 @@ class Found(NamedTuple):
 
 
 def find(
-    tool: str, override: str, patterns: Sequence[str], elsewhere: Callable[[], Found | None]
+    tool: str,
+    override: str,
+    patterns: Sequence[str],
+    elsewhere: Callable[[], Found | None],
+    package: str,
 ) -> Found:
     """The `override` variable, else the first toolkit that matches a pattern, else `elsewhere`."""
     if path := settings.text(override):
@@ -39,7 +43,7 @@ def find(
         return found
     raise ToolchainError(
         f"{tool} was not found. Looked in: {', '.join([*looked, 'the system search path'])}. "
-        f"Install the cu13 or cu12 extra of kernel-identity, or set CUDA_HOME or {override}"
+        f"Install {package}, or set CUDA_HOME or {override}"
     )
 
 

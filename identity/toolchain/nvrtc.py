@@ -26,7 +26,9 @@ def open_toolchain(hashes: FileHashes) -> "Nvrtc":
     choice = tuple(map(settings.text, (_OVERRIDE, *discovery.VARIABLES)))
     if choice not in _opened:
         patterns = ("lib/libnvrtc.so.1[0-9]", "lib64/libnvrtc.so.1[0-9]")
-        _opened[choice] = Nvrtc(discovery.find("libnvrtc", _OVERRIDE, patterns, _on_system), hashes)
+        package = "the cu13 or cu12 extra of kernel-identity"
+        found = discovery.find("libnvrtc", _OVERRIDE, patterns, _on_system, package)
+        _opened[choice] = Nvrtc(found, hashes)
     return _opened[choice]
 
 

@@ -15,7 +15,7 @@ from identity.headers.search import Header, NvrtcSearch
 from identity.toolchain import harmless
 from identity.toolchain.job import Analysis, Job
 from identity.toolchain.libnvrtc import Library
-from identity.toolchain.options import has, take
+from identity.toolchain.options import DEBUG, has, take
 
 _PRE_INCLUDE = (
     "-include",
@@ -49,7 +49,7 @@ def analyse(library: Library, job: Job, reader: Reader, toolkit_roots: int) -> A
         names=job.names,
         options=job.options,
     )
-    debug = has(job.options, "G", "device-debug", "lineinfo", "generate-line-info")
+    debug = has(job.options, *DEBUG)
     return Analysis(
         tuple(analyser.findings), analyser.uses_paths or debug or job.kind is Kind.LTOIR
     )

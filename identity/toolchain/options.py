@@ -4,6 +4,9 @@ from collections.abc import Sequence
 
 from identity.errors import InputError
 
+# These put paths and the working directory into the output.
+DEBUG = ("G", "device-debug", "lineinfo", "generate-line-info")
+
 
 def take(options: Sequence[str], *flags: str) -> tuple[list[str], tuple[str, ...]]:
     """The values given to any of `flags`, and the other options.
