@@ -7,9 +7,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from identity.errors import CacheMissError as CacheMissError
+from identity.errors import CaptureError as CaptureError
 from identity.errors import CompileError as CompileError
 from identity.errors import IdentityError as IdentityError
 from identity.errors import IdentityWarning as IdentityWarning
+from identity.errors import PolicyError as PolicyError
+from identity.errors import StaleGraphError as StaleGraphError
 from identity.errors import UncacheableError as UncacheableError
 
 if TYPE_CHECKING:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from identity.findings import Finding
+    from identity.graph.changes import Change
 
 
 class IdentityError(Exception):
@@ -52,6 +53,22 @@ class DriverError(IdentityError):
     def __init__(self, message: str, code: int | None = None) -> None:
         super().__init__(message)
         self.code = code
+
+
+class PolicyError(IdentityError):
+    """A policy refuses to have a kernel loaded or captured."""
+
+
+class CaptureError(IdentityError):
+    """A capture failed, is empty or is not the one expected, or a graph holds no capture."""
+
+
+class StaleGraphError(IdentityError):
+    """Something that a CUDA graph baked in has changed. `changes` say what, and where."""
+
+    def __init__(self, message: str, changes: "tuple[Change, ...]" = ()) -> None:
+        super().__init__(message)
+        self.changes = changes
 
 
 class IdentityWarning(UserWarning):

@@ -1,0 +1,239 @@
+"""Artifacts loaded into a CUDA context."""
+
+import logging
+import re
+import threading
+from typing import Any, NamedTuple
+
+from identity import device
+from identity.artifacts import Kind
+from identity.cache.artifact import Artifact, Origin
+from identity.cache.launching import Kernel, current_stream
+from identity.cache.signatures import signature
+from identity.driver import call
+from identity.errors import DriverError, InputError
+from identity.policies.declared import admit
+from identity.policies.routes import Candidate
+
+log = logging.getLogger("identity.cache")
+
+OLDEST_DRIVER = (12, 4)  # the first that describes a kernel's parameters
+
+_NO_BINARY_FOR_GPU, _UNSUPPORTED_PTX_VERSION, _NOT_FOUND = 209, 222, 500
+# INVALID_IMAGE, INVALID_PTX and INVALID_SOURCE too. Out of memory is no fault of the image.
+_REJECTED = {200, 218, 300, _NO_BINARY_FOR_GPU, _UNSUPPORTED_PTX_VERSION}
+
+
+class Global(NamedTuple):
+    """A `__device__` or `__constant__` variable."""
+
+    name: str
+    address: int
+    size: int
+
+    def write(self, data: Any) -> None:
+        """Copy bytes, or a host array, to the start of the variable, on the current stream."""
+        raw = memoryview(data).tobytes()
+        if len(raw) > self.size:
+            raise InputError(f"{self.name} holds {self.size} bytes, not {len(raw)}")
+        stream = current_stream()
+        # Asked first: under capture this fails, where the copy would bake in a dead address.
+        call("cuStreamSynchronize", stream)
+        call("cuMemcpyHtoDAsync", self.address, raw, len(raw), stream)
+        call("cuStreamSynchronize", stream)
+
+    def read(self) -> bytes:
+        raw, stream = bytearray(self.size), current_stream()
+        call("cuStreamSynchronize", stream)
+        call("cuMemcpyDtoH", raw, self.address, self.size)
+        return bytes(raw)
+
+
+class Module:
+    """An artifact's kernels and globals. It stays loaded until `unload`, whoever still holds it."""
+
+    def __init__(self, artifact: Artifact, context: int) -> None:
+        self.artifact = artifact
+        self.context = context
+        self._library = call("cuLibraryLoadData", artifact.data, [], [], 0, [], [], 0)
+        try:
+            # Loading is lazy: only this makes the driver look at the image.
+            self.handle = int(call("cuLibraryGetModule", self._library))
+            count = call("cuLibraryGetKernelCount", self._library)
+            handles = call("cuLibraryEnumerateKernels", count, self._library) if count else ()
+            kernels = [Kernel(self, handle) for handle in handles]
+        except DriverError:
+            call("cuLibraryUnload", self._library)
+            raise
+        self.kernels = {kernel.symbol: kernel for kernel in kernels}
+        self.loaded = True
+
+    def __getitem__(self, name: str) -> Kernel:
+        """A kernel by name, by name expression such as "reduce<float>", or by mangled name."""
+        symbol = self.artifact.symbols.get(name, name)
+        if symbol in self.kernels:
+            return self.kernels[symbol]
+        named = [kernel for kernel in self.kernels.values() if kernel.name == name]
+        if len(named) == 1:
+            return named[0]
+        if named:
+            overloads = ", ".join(kernel.symbol for kernel in named)
+            raise InputError(f"{name} is overloaded in {self.artifact.name}; choose {overloads}")
+        known = ", ".join(sorted(signature(symbol).name for symbol in self.kernels)) or "none"
+        raise InputError(
+            f"{self.artifact.name} has no kernel {name!r}; it has {known}. "
+            "A template is compiled only if `names` lists it"
+        )
+
+    def variable(self, name: str) -> Global:
+        self.require_loaded()
+        symbols = self.artifact.symbols
+        symbol = symbols.get(name) or symbols.get(f"&{name}") or name
+        try:
+            address, size = call("cuLibraryGetGlobal", self._library, symbol.encode())
+        except DriverError as error:
+            if error.code != _NOT_FOUND:
+                raise
+            raise InputError(
+                f"{self.artifact.name} has no variable {name!r}; "
+                f'list one in a namespace in `names`, as "&{name}"'
+            ) from None
+        return Global(name, int(address), size)
+
+    def unload(self) -> None:
+        """Wait for the device, and free the code. A graph that holds these kernels goes stale."""
+        global _revision
+        with _lock:
+            if self.loaded:
+                call("cuCtxSynchronize")
+                self.loaded = False
+                for table in (_modules, _current):
+                    for key in [key for key, module in table.items() if module is self]:
+                        del table[key]
+                _revision += 1
+                call("cuLibraryUnload", self._library)
+
+    def require_loaded(self) -> None:
+        if not self.loaded:
+            raise InputError(f"{self.artifact.name} was unloaded; call load() again")
+
+    def __repr__(self) -> str:
+        return f"<Module {self.artifact.name} {self.artifact.digest[:12]}>"
+
+
+_lock = threading.RLock()
+_modules: dict[tuple[object, ...], Module] = {}
+_current: dict[tuple[object, ...], Module] = {}  # by `_slot`: the module that was loaded last
+_revision = 0
+
+
+def load(artifact: Artifact) -> Module:
+    """The artifact's module in the current context, or else in the first device's primary one.
+
+    Raises PolicyError if a policy refuses it, and DriverError if the driver does.
+    """
+    global _revision
+    if artifact.kind is Kind.LTOIR:
+        raise InputError(f"{artifact.name} is LTO-IR, which must be linked before it is loaded")
+    context = _context()
+    key = _key(artifact, context)
+    with _lock:
+        admit([Candidate("load", artifact.name, artifact.identity)])
+        if key not in _modules:
+            module = _load_or_rebuild(artifact, context)
+            _modules[key] = _modules[_key(module.artifact, context)] = module
+        module = _modules[key]
+        for symbol in module.kernels:
+            if _current.get(slot := _slot(module, symbol)) is not module:
+                _current[slot] = module
+                _revision += 1
+    return module
+
+
+def modules() -> tuple[Module, ...]:
+    """Every module that is loaded."""
+    with _lock:
+        return tuple(dict.fromkeys(_modules.values()))
+
+
+def current(module: Module, symbol: str) -> Module | None:
+    """The version of this kernel that was loaded last: `module` itself, or an edit of it."""
+    return _current.get(_slot(module, symbol))
+
+
+def revision() -> int:
+    """Changes whenever `current` may."""
+    return _revision
+
+
+def _key(artifact: Artifact, context: int) -> tuple[object, ...]:
+    return context, artifact.name, artifact.key, artifact.digest
+
+
+def _slot(module: Module, symbol: str) -> tuple[object, ...]:
+    # Other options make a variant, such as another tile size, that lives beside the first.
+    inputs = module.artifact.inputs
+    return module.context, module.artifact.name, inputs and inputs.request.options, symbol
+
+
+def _context() -> int:
+    """The number of the current context, which no later context has, even at the same handle."""
+    try:
+        version = device.driver_api()
+        ordinal = device.current_ordinal()
+    except DriverError as error:
+        raise DriverError(
+            f"loading a kernel needs a GPU, and an NVIDIA driver for CUDA {_dotted(OLDEST_DRIVER)} "
+            f"or later ({error})",
+            error.code,
+        ) from error
+    if version < OLDEST_DRIVER:
+        raise DriverError(
+            f"the NVIDIA driver runs CUDA {_dotted(version)}, and loading a kernel needs "
+            f"{_dotted(OLDEST_DRIVER)} or later; update the driver"
+        )
+    if not int(call("cuCtxGetCurrent")):
+        call("cuCtxSetCurrent", call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", ordinal)))
+    return int(call("cuCtxGetId", call("cuCtxGetCurrent")))
+
+
+def _load_or_rebuild(artifact: Artifact, context: int) -> Module:
+    try:
+        return Module(artifact, context)
+    except DriverError as error:
+        if error.code not in _REJECTED:
+            raise
+        if artifact.origin is Origin.COMPILED:
+            raise _explained(error, artifact) from error
+        log.warning("the driver rejected the cached %s (%s); compiling again", artifact.name, error)
+    fresh = artifact.rebuild()
+    admit([Candidate("load", fresh.name, fresh.identity)])
+    try:
+        return _modules.get(_key(fresh, context)) or Module(fresh, context)
+    except DriverError as error:
+        raise _explained(error, fresh) from error
+
+
+def _explained(error: DriverError, artifact: Artifact) -> DriverError:
+    runs = f"CUDA {_dotted(device.driver_api())}"
+    compiler = artifact.compiler
+    maker = f"{compiler.name} {compiler.version}" if compiler else "its compiler"
+    if error.code == _UNSUPPORTED_PTX_VERSION:
+        isa = re.search(rb"^\.version (\S+)", artifact.data, re.MULTILINE)
+        reason = (
+            f"{maker} wrote PTX{' ' + isa[1].decode() if isa else ''}, which is newer than the "
+            f"driver's {runs}. Update the driver, compile to a cubin, or use a compiler of {runs}"
+        )
+    elif error.code == _NO_BINARY_FOR_GPU:
+        here = device.describe(device.current_ordinal())
+        reason = (
+            f"it was compiled for {artifact.arch}, and the {here.name} is {here.arch}. "
+            "Leave `arch` out to compile for this device"
+        )
+    else:
+        reason = f"{error}. It comes from {maker}, and the driver runs {runs}"
+    return DriverError(f"the driver cannot load {artifact.name}: {reason}", error.code)
+
+
+def _dotted(version: tuple[int, int]) -> str:
+    return "{}.{}".format(*version)

@@ -1,0 +1,80 @@
+"""Which kernels run, from CUPTI's activity records. These need no help from the code that runs."""
+
+import contextlib
+import ctypes
+import struct
+import sys
+import threading
+from collections.abc import Iterator
+from ctypes import POINTER, c_size_t, c_uint32, c_void_p
+from functools import cache
+from typing import Any
+
+from identity.driver import call
+from identity.errors import CaptureError
+from identity.graph.launches import Dim3
+
+_CONCURRENT_KERNEL, _FORCED = 10, 1
+_BUFFER_SIZE = 1 << 20
+# Kind, grid, block, correlation number and name, where every CUpti_ActivityKernel since 4 has them.
+_KERNEL = struct.Struct("<I48x6i16xI8xQ")
+
+_in_use = threading.Lock()
+_buffers: dict[int, Any] = {}
+_records: list[tuple[int, str, Dim3, Dim3]] = []
+
+
+@cache
+def _library() -> Any:
+    from cuda import pathfinder
+
+    try:
+        return ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cupti").abs_path)
+    except (OSError, RuntimeError) as error:
+        raise CaptureError(
+            f"recording an eager run needs CUPTI; install nvidia-cuda-cupti ({error})"
+        ) from error
+
+
+@ctypes.CFUNCTYPE(None, POINTER(c_void_p), POINTER(c_size_t), POINTER(c_size_t))  # type: ignore[untyped-decorator]
+def _lend(address: Any, size: Any, most_records: Any) -> None:
+    buffer = ctypes.create_string_buffer(_BUFFER_SIZE)
+    _buffers[ctypes.addressof(buffer)] = buffer
+    address[0], size[0], most_records[0] = ctypes.addressof(buffer), _BUFFER_SIZE, 0
+
+
+@ctypes.CFUNCTYPE(None, c_void_p, c_uint32, c_void_p, c_size_t, c_size_t)  # type: ignore[untyped-decorator]
+def _collect(_context: int, _stream: int, address: int, _size: int, filled: int) -> None:
+    record, advance = c_void_p(), _library().cuptiActivityGetNextRecord
+    while not advance(c_void_p(address), c_size_t(filled), ctypes.byref(record)):
+        if c_uint32.from_address(record.value or 0).value == _CONCURRENT_KERNEL:
+            _, *shape, order, name = _KERNEL.unpack(ctypes.string_at(record, _KERNEL.size))
+            _records.append((order, ctypes.string_at(name).decode(), (*shape[:3],), (*shape[3:],)))
+    _buffers.pop(address, None)
+
+
+def _call(name: str, *arguments: Any) -> None:
+    if status := getattr(_library(), name)(*arguments):
+        raise CaptureError(f"{name} failed with CUPTI status {status}; is a profiler attached?")
+
+
+@contextlib.contextmanager
+def kernels() -> Iterator[list[tuple[str, Dim3, Dim3]]]:
+    """A list that, after the block, has the symbol, grid and block of each kernel it launched."""
+    torch = sys.modules.get("torch")
+    if (torch and torch.autograd._profiler_enabled()) or not _in_use.acquire(blocking=False):
+        raise CaptureError("an eager run cannot be recorded inside another, or inside a profiler")
+    found: list[tuple[str, Dim3, Dim3]] = []
+    try:
+        _call("cuptiActivityRegisterCallbacks", _lend, _collect)
+        _call("cuptiActivityEnable", _CONCURRENT_KERNEL)
+        try:
+            yield found
+            call("cuCtxSynchronize")  # a kernel has its record only when it has finished
+        finally:
+            _call("cuptiActivityDisable", _CONCURRENT_KERNEL)
+            _call("cuptiActivityFlushAll", _FORCED)
+        found += [record[1:] for record in sorted(_records)]
+    finally:
+        _records.clear()
+        _in_use.release()

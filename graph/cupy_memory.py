@@ -1,0 +1,80 @@
+"""Which block of CuPy's pools holds an address, and how its end is seen."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
+from itertools import compress
+from types import SimpleNamespace
+from typing import Any
+
+import cupy
+
+from identity.graph.allocations import Allocation, Index, Region, end, flagged
+
+_POINTERS = {cupy.cuda.MemoryPointer, cupy.cuda.PinnedMemoryPointer}
+_POOLED = {
+    cupy.cuda.memory.PooledMemory: "a CuPy array",
+    cupy.cuda.pinned_memory.PooledPinnedMemory: "a pinned CuPy buffer",
+}
+
+_blocks = Index()
+
+
+class _Tie:
+    """An attribute of a block, so it dies with it, on any thread. A MemoryHook sees only one."""
+
+    def __init__(self, allocation: Allocation) -> None:
+        self.allocation = allocation
+
+    def __del__(self, end: Any = end) -> None:  # bound early: this can run at exit
+        end(self.allocation)
+
+
+def track(value: Any) -> tuple[int, Allocation, object] | None:
+    """For an array in a pool: its address, allocation, and an object that dies with it."""
+    pointer = value.data if issubclass(type(value), cupy.ndarray) else value
+    if type(pointer) not in _POINTERS:
+        return None
+    block = pointer.mem
+    if type(block) not in _POOLED or not block.ptr:
+        return None
+    if not hasattr(block, "_identity"):
+        block._identity = _Tie(_blocks.add(flagged(block.ptr, block.size, _POOLED[type(block)])))
+    return pointer.ptr, block._identity.allocation, block._identity
+
+
+class Finder:
+    """Looks addresses up for one graph, searching among young objects first."""
+
+    def __init__(self) -> None:
+        self._searches: list[Callable[[], list[Any]]] = [
+            gc.get_objects,
+            lambda: gc.get_objects(0) + gc.get_objects(1),
+        ]
+
+    def find(self, address: int, region: Region) -> Allocation | None:
+        while not (found := _blocks.find(address)) and self._searches:
+            objects = self._searches.pop()()
+            for pointer in compress(objects, map(_POINTERS.__contains__, map(type, objects))):
+                track(pointer)
+        return found
+
+
+@contextlib.contextmanager
+def private_pool(stream: Any, handle: int, owned: list[tuple[range, object]]) -> Iterator[None]:
+    """Make `stream` current, and take arrays from memory that is added to `owned`.
+
+    CuPy would give a capture's intermediates back to its pool, for anybody to take, while every
+    replay still writes to them.
+    """
+
+    def allocate(size: int) -> Any:
+        memory = cupy.cuda.Memory(size)
+        owned.append((range(memory.ptr, memory.ptr + size), memory))
+        return cupy.cuda.MemoryPointer(memory, 0)
+
+    if not isinstance(stream, cupy.cuda.Stream | cupy.cuda.ExternalStream):
+        protocol = SimpleNamespace(__cuda_stream__=lambda: (0, handle))
+        stream = cupy.cuda.Stream.from_external(protocol)
+    with stream, cupy.cuda.using_allocator(cupy.cuda.MemoryPool(allocate).malloc):
+        yield

@@ -1,0 +1,189 @@
+"""The guard: whether a graph is still what it was captured to be."""
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from operator import call
+from typing import Literal
+
+import attrs
+
+from identity.errors import CaptureError, StaleGraphError, warn
+from identity.findings import Finding
+from identity.graph import allocations, watching
+from identity.graph.allocations import Allocation
+from identity.graph.changes import Cause, Change, Probe, error, to_memory
+from identity.graph.launches import LaunchSet
+from identity.graph.recorder import Binding
+from identity.policies import LivePolicy
+
+OnStale = Literal["raise", "warn"] | Callable[[StaleGraphError], object]
+
+_live: "weakref.WeakValueDictionary[int, Guard]" = weakref.WeakValueDictionary()
+
+
+def live() -> "tuple[Guard, ...]":
+    """The guards of the graphs that are alive, oldest first."""
+    return tuple(_live.values())
+
+
+class _Memory:
+    """A graph's bindings. Apart from the guard, so that probes refer to it without a cycle."""
+
+    def __init__(self, bindings: Sequence[Binding]) -> None:
+        self.bindings = tuple(bindings)
+
+    def at(self, address: int) -> Binding | None:
+        for binding in self.bindings:
+            allocation = binding.allocation
+            if address in binding.addresses or (address in allocation and not allocation.pooled):
+                return binding
+        return None
+
+    def changes(self) -> Iterator[Change]:
+        for binding in self.bindings:
+            if fate := binding.allocation.fate():
+                yield to_memory(Cause.MEMORY, binding.name, fate, binding)
+
+
+class Guard:
+    """Holds no reference to its graph, nor to any tensor.
+
+    A check makes one list of cheap readings. Only if that differs from the last one is anything
+    worked out, so a stale graph is as cheap to check as a sound one.
+    """
+
+    def __init__(
+        self,
+        launches: LaunchSet,
+        bindings: Sequence[Binding],
+        *,
+        place: str,
+        locator: Callable[[], Callable[[int], Allocation | None]],
+        watchers: Sequence[watching.Watcher] = (),
+        probes: Sequence[Probe] = (),
+        policies: tuple[LivePolicy, ...] = (),
+        unbound: tuple[Finding, ...] = (),
+        on_stale: OnStale = "raise",
+    ) -> None:
+        self.launches = launches
+        self.place = place  # file and line of the capture
+        self.policies = policies
+        self.unbound = unbound
+        self.on_stale = on_stale
+        self._locator = locator
+        self._memory = _Memory(bindings)
+        self._probes = [*(watching.probe(w, self._memory.at) for w in watchers), *probes]
+        self._warned: tuple[Change, ...] = ()
+        self._arm()
+        _live[id(self)] = self
+
+    def _arm(self) -> None:
+        memory = allocations.readers(binding.allocation for binding in self.bindings)
+        self._readers = [*memory, *(read for probe in self._probes for read in probe.readers)]
+        # The last reading and what followed from it, together, so that threads see both or neither.
+        self._last: tuple[object, tuple[Change, ...]] = None, ()
+
+    @property
+    def bindings(self) -> tuple[Binding, ...]:
+        return self._memory.bindings
+
+    def changes(self) -> tuple[Change, ...]:
+        """What makes the graph stale; empty if it may be replayed. Never raises."""
+        seen, changes = self._last
+        try:
+            reading = list(map(call, self._readers))
+            if reading == seen:
+                return changes
+        except Exception:  # what is watched has changed its shape, or a user's function raised
+            reading = None
+        changes = self._work_out()
+        self._last = reading, changes
+        return changes
+
+    def _work_out(self) -> tuple[Change, ...]:
+        found: dict[str, Change] = {}
+        for source in [*(probe.changes for probe in self._probes), self._memory.changes]:
+            try:
+                for change in source():
+                    # A weight that was replaced is usually freed too; once is enough.
+                    found.setdefault(change.subject, change)
+            except Exception as problem:
+                subject = "something that is watched"
+                found[subject] = Change(Cause.VALUE, subject, f"cannot be read: {problem!r}")
+        return tuple(found.values())
+
+    def check(self) -> None:
+        """Raises StaleGraphError if anything changed, whatever `on_stale` is."""
+        if changes := self.changes():
+            raise error(changes, self.place)
+
+    def before_replay(self) -> None:
+        """Check, and do what `on_stale` says. Unless this raises, the replay goes ahead."""
+        if not (changes := self.changes()):
+            return
+        if callable(self.on_stale):
+            self.on_stale(error(changes, self.place))
+        elif self.on_stale == "raise":
+            raise error(changes, self.place)
+        elif changes != self._warned:
+            self._warned = changes
+            warn(f"{error(changes, self.place)} It is replayed anyway, as on_stale is 'warn'.")
+
+    def rebind(self) -> None:
+        """Accept memory that was mapped again, on purpose, where the graph expects it.
+
+        Raises StaleGraphError, and accepts nothing, if any of it is missing or smaller.
+        """
+        locate, bindings, missing = self._locator(), [], []
+        for binding in self.bindings:
+            old = binding.allocation
+            if fate := old.fate():
+                new = locate(old.start)
+                if new is None or new.fate() or old.start + old.size - 1 not in new:
+                    what = f"{fate}, and nothing as large is there now"
+                    missing.append(to_memory(Cause.MEMORY, binding.name, what, binding))
+                else:
+                    binding = attrs.evolve(binding, allocation=new)
+            bindings.append(binding)
+        if missing:
+            raise error(tuple(missing), self.place)
+        self._memory.bindings = tuple(bindings)
+        self._arm()
+
+
+class Guarded:
+    """What every guarded graph offers, whichever framework launches it."""
+
+    _guard: Guard | None = None
+
+    @property
+    def guard(self) -> Guard:
+        if self._guard is None:
+            raise CaptureError("the graph holds no capture: it has not ended, failed, or was reset")
+        return self._guard
+
+    @property
+    def launches(self) -> LaunchSet:
+        return self.guard.launches
+
+    @property
+    def bindings(self) -> tuple[Binding, ...]:
+        """The allocations that the graph uses."""
+        return self.guard.bindings
+
+    @property
+    def unbound(self) -> tuple[Finding, ...]:
+        """The memory and the nodes that the guard cannot vouch for."""
+        return self.guard.unbound
+
+    def check(self) -> None:
+        """Raises StaleGraphError if anything that the graph baked in has changed."""
+        (self._guard or self.guard).check()
+
+    def changes(self) -> tuple[Change, ...]:
+        """The changes that `check` would raise."""
+        return (self._guard or self.guard).changes()
+
+    def rebind(self) -> None:
+        """Accept memory that was mapped again, on purpose, at the same address."""
+        self.guard.rebind()

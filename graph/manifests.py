@@ -1,0 +1,62 @@
+"""The kernels of an eager run, and whether a capture has the same ones."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+
+import attrs
+
+from identity.cache.signatures import signature
+from identity.errors import CaptureError
+from identity.graph import cupti
+from identity.graph.launches import Dim3, LaunchSet, brief
+
+_SHOWN = 10
+
+Launched = tuple[str, Dim3, Dim3]  # symbol, grid and block
+
+
+@attrs.define
+class Manifest:
+    """Every kernel that ran, on any stream and from any thread, in the order of launch."""
+
+    kernels: tuple[Launched, ...] | None = None  # None until the run has ended
+
+
+@contextlib.contextmanager
+def eager() -> Iterator[Manifest]:
+    """Record the kernels that the block launches, to give to a capture as `expect`."""
+    manifest = Manifest()
+    with cupti.kernels() as kernels:
+        yield manifest
+    manifest.kernels = tuple(kernels)
+
+
+def require_match(expected: Manifest | LaunchSet, captured: LaunchSet) -> None:
+    """Raises CaptureError that lists the differences, if there are any."""
+    if isinstance(expected, LaunchSet):
+        title, lines = (
+            "the expected launch set",
+            [brief(str(d), 300) for d in expected.diff(captured)],
+        )
+    else:
+        title, lines = "the eager run", list(_mismatches(expected, captured))
+    if lines:
+        more = [f"and {len(lines) - _SHOWN} more"] * (len(lines) > _SHOWN)
+        raise CaptureError(
+            "\n  ".join([f"the capture differs from {title}:", *lines[:_SHOWN], *more])
+        )
+
+
+def _mismatches(manifest: Manifest, captured: LaunchSet) -> Iterator[str]:
+    if manifest.kernels is None:
+        raise CaptureError("the eager run has not ended; capture after its `with` block")
+    # Counted, not ordered: work on several streams has no one order.
+    ran = Counter(manifest.kernels)
+    held = Counter((kernel.symbol, kernel.grid, kernel.block) for kernel in captured.kernels)
+    for only, remark in [
+        (ran - held, "ran eagerly but not in the graph; it may have gone to another stream"),
+        (held - ran, "is in the graph but did not run eagerly; a library may choose differently"),
+    ]:
+        for (symbol, grid, block), count in only.items():
+            yield f"{count} x {brief(signature(symbol).name)}<<<{grid}, {block}>>> {remark}"

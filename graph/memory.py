@@ -1,0 +1,64 @@
+"""Finding the allocation behind an address, whoever made it."""
+
+import ctypes
+import sys
+import threading
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+from identity.graph.allocations import Allocation, Region, region_at
+from identity.graph.recorder import OWN
+
+# Graphs share what is known of the allocators, and any thread may capture.
+lock = threading.RLock()
+
+
+def adapters() -> dict[str, Any]:
+    """The module that knows each framework's memory, for the frameworks that are imported."""
+    names = [name for name in ("torch", "cupy") if name in sys.modules]
+    return {name: import_module(f"identity.graph.{name}_memory") for name in names}
+
+
+class Locator:
+    """For one graph, which owns PyTorch's pool `pool` and the addresses in `owned`."""
+
+    def __init__(self, pool: tuple[int, int] | None = None, owned: Sequence[range] = ()) -> None:
+        self._owned = owned
+        self._finders = [
+            adapter.Finder(pool) if name == "torch" else adapter.Finder()
+            for name, adapter in adapters().items()
+        ]
+        self._last: Region | None = None
+        self._plain: dict[Region, Allocation] = {}
+
+    def __call__(self, address: int) -> Allocation | None:
+        if any(address in span for span in self._owned):
+            return OWN
+        region = self._last
+        if not (region and region.start <= address < region.start + region.size):
+            region = region_at(address)
+        if region is None:
+            return None
+        self._last = region
+        for finder in self._finders:
+            found: Allocation | None = finder.find(address, region)
+            if found:
+                return found
+        kind = "pinned host memory" if region.host else "a driver allocation"
+        plain = Allocation(region.start, region.size, kind, buffer=region.buffer)
+        return self._plain.setdefault(region, plain)
+
+
+class _Zeros(ctypes.Structure):
+    _fields_ = (("bytes", ctypes.c_char * (128 * 1024)),)
+
+
+def scrub_stack() -> None:
+    """Zero this thread's stack below the caller, as conservative garbage collectors do.
+
+    Kernel arguments are built there, and their padding keeps what earlier calls left, such as
+    pointers to tensors that the graph has nothing to do with. Passing a large struct by value, to
+    a function that ignores it, overwrites them.
+    """
+    ctypes.CDLL(None).getpid(_Zeros())

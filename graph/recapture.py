@@ -1,0 +1,169 @@
+"""A PyTorch step function that runs as a graph, and is captured again when that goes stale."""
+
+import logging
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from identity.errors import CaptureError, InputError, warn
+from identity.graph import values
+from identity.graph.torch import Graph, capture
+
+log = logging.getLogger("identity.graph")
+
+
+class Graphed:
+    """Each call is exactly one step: eager while it warms up, and a replay from then on.
+
+    Tensor arguments are copied into the graph's inputs and its outputs are cloned, so it is
+    called just as `step` is. When the graph is stale, or the arguments differ in anything but
+    the contents of tensors, it logs why, warms up and captures again. After `max_recaptures`
+    within `window` calls it warns, and runs eagerly until the window has moved on.
+    """
+
+    def __init__(
+        self,
+        step: Callable[..., Any],
+        *,
+        watch: object = None,
+        warmup: int = 3,
+        max_recaptures: int = 8,
+        window: int = 1000,
+        **keywords: Any,
+    ) -> None:
+        # Without a warm-up, an optimizer would create its state anew in every replay.
+        if warmup < 1 or window < 1 or max_recaptures < 0:
+            raise InputError("warmup and window must be at least 1, and max_recaptures at least 0")
+        self._step, self._warmup, self._window = step, warmup, window
+        self._stream = keywords.pop("stream", None)
+        self._keywords = {"watch": watch, **keywords}
+        self._budget = Budget(max_recaptures, window)
+        self._warmed = 0
+        self._signature: dict[str, object] = {}
+        self._inputs: list[Any] = []
+        self._written: list[int] = []
+        self._outputs: Any = None
+        self.graph: Graph | None = None
+        self.calls = self.captures = 0
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        self.calls += 1
+        paths, structure = pytree.tree_flatten_with_path((arguments, keywords))
+        leaves = [leaf for _, leaf in paths]
+        signature = _signature(paths)
+        if self.graph and (reason := self._why_stale(self.graph, signature)):
+            log.warning("capturing %s again: %s", _name(self._step), reason)
+            self.graph, self._outputs, self._inputs, self._warmed = None, None, [], 0
+        if self.graph is None:
+            self._stream = self._stream or torch.cuda.Stream()
+            if self._warmed < self._warmup or not self._may_capture():
+                self._warmed += 1
+                return self._eagerly(arguments, keywords)
+            self._capture(leaves, structure)
+            self._signature = signature
+        return self._replay(leaves)
+
+    def _why_stale(self, graph: Graph, signature: dict[str, object]) -> str | None:
+        if signature != self._signature:
+            before = self._signature
+            name = next(
+                n for n in {**before, **signature} if before.get(n, ...) != signature.get(n, ...)
+            )
+            return f"{name}: {before.get(name)} -> {signature.get(name)}"
+        changes = graph.changes()
+        more = f" (and {len(changes) - 1} more)" * (len(changes) > 1)
+        return f"{changes[0]}{more}" if changes else None
+
+    def _may_capture(self) -> bool:
+        if not self.captures or self._budget.spend(self.calls):
+            return True
+        warn(
+            f"{_name(self._step)} went stale more than {self._budget.limit} times within "
+            f"{self._window} calls, so it runs eagerly for now; the identity.graph log says why",
+            once=("recapture", id(self)),
+        )
+        return False
+
+    def _eagerly(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """On the capture stream, since libraries set themselves up once for each stream."""
+        caller = torch.cuda.current_stream()
+        self._stream.wait_stream(caller)
+        try:
+            with torch.cuda.stream(self._stream):
+                result = self._step(*arguments, **keywords)
+        finally:
+            caller.wait_stream(self._stream)
+        return result
+
+    def _capture(self, leaves: list[Any], structure: Any) -> None:
+        # Outside inference mode, so that they count their writes, and can be written in any mode.
+        with torch.inference_mode(False):
+            inputs = [leaf.clone() if _on_gpu(leaf) else leaf for leaf in leaves]
+        versions = {at: leaf._version for at, leaf in enumerate(inputs) if _on_gpu(leaf)}
+        arguments, keywords = pytree.tree_unflatten(inputs, structure)
+        with capture(stream=self._stream, **self._keywords) as graph:
+            outputs = self._step(*arguments, **keywords)
+        if changes := graph.changes():
+            raise CaptureError(
+                f"{_name(self._step)} makes its own graph stale: {changes[0]}. "
+                "Have it update its state in place, with copy_()"
+            )
+        self._written = [at for at, version in versions.items() if inputs[at]._version != version]
+        self.graph, self._inputs, self._outputs = graph, inputs, outputs
+        self.captures += 1
+
+    def _replay(self, leaves: list[Any]) -> Any:
+        with torch.no_grad():
+            for static, leaf in zip(self._inputs, leaves, strict=True):
+                if _on_gpu(leaf):
+                    static.copy_(leaf)
+            torch.cuda.CUDAGraph.replay(self.graph)  # it was checked a moment ago
+            for at in self._written:
+                leaves[at].copy_(self._inputs[at])
+            return pytree.tree_map_only(torch.Tensor, torch.clone, self._outputs)
+
+
+class Budget:
+    """At most `limit` events within any `window` calls."""
+
+    def __init__(self, limit: int, window: int) -> None:
+        self.limit, self._window = limit, window
+        self._spent: deque[int] = deque()
+
+    def spend(self, call: int) -> bool:
+        while self._spent and self._spent[0] <= call - self._window:
+            self._spent.popleft()
+        if len(self._spent) >= self.limit:
+            return False
+        self._spent.append(call)
+        return True
+
+
+def _on_gpu(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor) and leaf.is_cuda
+
+
+def _signature(paths: list[tuple[Any, Any]]) -> dict[str, object]:
+    """All that a capture bakes in about a call."""
+    signature: dict[str, object] = {
+        "grad mode": torch.is_grad_enabled(),
+        "autocast": torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda"),
+    }
+    for path, leaf in paths:
+        name = f"argument {pytree.keystr(path[1:])}"
+        if not isinstance(leaf, torch.Tensor):
+            signature.update(values.describe(name, leaf))
+        elif not leaf.is_cuda or leaf.requires_grad:
+            raise InputError(
+                f"{name} must be on the GPU and not require a gradient, since the graph gets a copy"
+            )
+        else:
+            signature[name] = tuple(leaf.shape), leaf.stride(), leaf.dtype, leaf.device
+    return signature
+
+
+def _name(step: Callable[..., Any]) -> str:
+    return getattr(step, "__name__", type(step).__name__)

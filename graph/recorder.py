@@ -1,0 +1,185 @@
+"""From a graph's raw nodes to its launch set, and to the allocations that it uses. No I/O."""
+
+import struct
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import attrs
+
+from identity.cache.signatures import Type, signature
+from identity.graph.allocations import Allocation
+from identity.graph.code import Function
+from identity.graph.launches import (
+    NULL,
+    POOL,
+    UNBOUND,
+    Argument,
+    Child,
+    KernelLaunch,
+    LaunchSet,
+    Node,
+    Other,
+    Pointer,
+    Transfer,
+)
+from identity.graph.nodes import RawChild, RawKernel, RawNode, RawOther, RawTransfer
+from identity.policies.routes import Code
+
+# Where the driver maps memory. Whatever lies outside is a size, a float or two small numbers.
+_LOWEST, _HIGHEST = 1 << 32, 1 << 57
+_FLOATS = {2: "<e", 4: "<f", 8: "<d"}
+
+# Memory that the graph being recorded owns, and which therefore cannot go stale.
+OWN = Allocation(0, 0, "the graph's own memory", pooled=True)
+
+
+@attrs.define
+class Binding:
+    """An allocation that a graph uses."""
+
+    allocation: Allocation
+    name: str | None
+    # Certain: a pointer parameter, a copy or a memset has its address. Else only possible: the
+    # address is a word in an opaque argument, which could be padding.
+    certain: bool = False
+    users: dict[int, str] = attrs.Factory(dict)  # the name of each node, by its place
+    addresses: set[int] = attrs.Factory(set)
+
+
+def looks_stray(word: int) -> bool:
+    """Whether a word in the middle of an allocation looks like what is left of an old pointer.
+
+    Arguments are built on the stack, and padding keeps what was there. A 32-bit field followed by
+    padding reads as an address, with a count or a round float for its lower half; a flag followed
+    by padding reads as a misaligned one. The upper half of either is that of a real pointer.
+    """
+    low = word & 0xFFFF_FFFF
+    return bool(word % 4) or not 1 << 23 <= low < (1 << 32) - (1 << 23) or not low % (1 << 23)
+
+
+class Recorder:
+    """Makes `launches`, `bindings` and `unbound` from a graph's nodes.
+
+    `locate` gives the allocation that holds an address now. `departed` has those that were freed
+    during the capture, by their start, each with the number of nodes that there were by then.
+    `names` are by the address at which a tensor begins.
+    """
+
+    def __init__(
+        self,
+        nodes: Sequence[RawNode],
+        locate: Callable[[int], Allocation | None],
+        names: Mapping[int, str],
+        code: Mapping[Function, Code | None],
+        departed: Mapping[int, tuple[Allocation, int]],
+    ) -> None:
+        self._locate, self._names, self._code, self._departed = locate, names, code, departed
+        self._allocated = [
+            n.allocates for n in walk(nodes) if isinstance(n, RawOther) and n.allocates
+        ]
+        self._found: dict[int, Allocation | None] = {}
+        self._numbers: dict[Allocation, str] = {}
+        self._user = -1, ""
+        self.bindings: dict[Allocation, Binding] = {}
+        self.unbound: dict[int, str] = {}  # addresses, and the first node that uses each
+        self.launches = LaunchSet(tuple(map(self._node, nodes)))
+
+    def _node(self, node: RawNode) -> Node:
+        after, raw = node
+        match raw:
+            case RawKernel():
+                name = signature(raw.function.symbol).name
+                self._user = self._user[0] + 1, name
+                arguments = tuple(map(self._argument, raw.arguments, raw.types))
+                shape = raw.grid, raw.block, raw.cluster, raw.shared_memory
+                code = self._code.get(raw.function)
+                return KernelLaunch(
+                    name, raw.function.symbol, after, *shape, arguments, code, raw.route
+                )
+            case RawTransfer():
+                name = "memset" if raw.source is None else "copy"
+                self._user = self._user[0] + 1, name
+                source = None if raw.source is None else self._pointer(raw.source)
+                target = self._pointer(raw.target)
+                return Transfer(name, after, raw.extent, raw.pitches, target, source, raw.pattern)
+            case RawChild():
+                return Child("child graph", after, tuple(map(self._node, raw.nodes)))
+            case RawOther():
+                self._user = self._user[0] + 1, raw.name
+                return Other(raw.name, after, raw.opaque, len(raw.allocates or ()) or None)
+
+    def _argument(self, argument: tuple[int, bytes], kind: Type) -> Argument:
+        offset, data = argument
+        size = len(data)
+        if kind is Type.POINTER or kind is Type.POINTERS:
+            return Argument(offset, size, None, tuple(map(self._pointer, _words(data))))
+        if kind is Type.FLOAT:
+            return Argument(offset, size, struct.unpack(_FLOATS[size], data)[0])
+        if kind is Type.OPAQUE:
+            if size >= 8:
+                self._search(data[-offset % 8 :], whole=size == 8)
+            return Argument(offset, size)
+        value = int.from_bytes(data, "little", signed=kind is Type.INT)
+        if _LOWEST <= value < _HIGHEST and self._find(value):  # an address, passed as a number
+            return Argument(offset, size, None, (self._pointer(value),))
+        return Argument(offset, size, value)
+
+    def _search(self, data: bytes, whole: bool) -> None:
+        """Bind what looks like an address in an argument of unknown type.
+
+        An argument of just one word is a pointer, as each of a Triton kernel's is, or is too small
+        to have much padding, so it need not be aligned.
+        """
+        for word in set(_words(data)):
+            if (
+                _LOWEST <= word < _HIGHEST
+                and (allocation := self._find(word))
+                and not allocation.vacant
+            ):
+                begins = word == allocation.start or word in self._names
+                if begins or not looks_stray(word) or (whole and word & 0xFFFF_FFFF >= 1 << 23):
+                    self._bind(word, allocation, certain=False)
+
+    def _pointer(self, address: int) -> Pointer:
+        if not address:
+            return Pointer(NULL)
+        allocation = self._find(address)
+        if allocation is None:
+            self.unbound.setdefault(address, self._user[1])
+            return Pointer(UNBOUND)
+        self._bind(address, allocation, certain=True)
+        if allocation.pooled:
+            return Pointer(POOL)
+        number = self._numbers.setdefault(allocation, f"#{len(self._numbers)}")
+        return Pointer(number, address - allocation.start, self._names.get(allocation.start))
+
+    def _find(self, address: int) -> Allocation | None:
+        # Freeing leaves the address on the stack, so in a later node it is likely to be padding.
+        if address in self._departed and self._user[0] < self._departed[address][1]:
+            return self._departed[address][0]
+        if address not in self._found:
+            own = any(address in span for span in self._allocated)
+            self._found[address] = OWN if own else self._locate(address)
+        return self._found[address]
+
+    def _bind(self, address: int, allocation: Allocation, certain: bool) -> None:
+        if allocation is OWN:
+            return
+        binding = self.bindings.get(allocation)
+        if binding is None:
+            name = self._names.get(address) or self._names.get(allocation.start)
+            binding = self.bindings[allocation] = Binding(allocation, name)
+        binding.certain |= certain
+        binding.users[self._user[0]] = self._user[1]
+        binding.addresses.add(address)
+
+
+def _words(data: bytes) -> list[int]:
+    return memoryview(data)[: len(data) // 8 * 8].cast("Q").tolist()
+
+
+def walk(nodes: Sequence[RawNode]) -> Iterator[RawKernel | RawTransfer | RawOther]:
+    for _, raw in nodes:
+        if isinstance(raw, RawChild):
+            yield from walk(raw.nodes)
+        else:
+            yield raw

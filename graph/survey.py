@@ -1,0 +1,55 @@
+"""A look at the program as a capture begins: where it is, and what it calls its tensors."""
+
+import inspect
+import sys
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from types import FrameType
+
+from identity.graph.watching import Watcher
+
+_NOT_THE_USERS = ("identity", "torch", "contextlib")
+_FRAMES = 3
+_FEW = 32  # a longer list is not searched, or each of many captures would walk all their inputs
+
+
+def user_frames() -> list[FrameType]:
+    def frames() -> Iterator[FrameType]:
+        frame: FrameType | None = sys._getframe(1)
+        while frame:
+            if frame.f_globals.get("__name__", "").partition(".")[0] not in _NOT_THE_USERS:
+                yield frame
+            frame = frame.f_back
+
+    return list(islice(frames(), _FRAMES))
+
+
+def named(watchers: Sequence[Watcher], frames: Sequence[FrameType]) -> Iterator[tuple[str, object]]:
+    """Everything that may be an array, with its name. The better of two names comes first."""
+    for watcher in watchers:
+        yield from watcher.tensors()
+    found = list(_variables(frames))
+    if "torch" in sys.modules:
+        from identity.graph import torch_watching
+
+        for watcher in torch_watching.claim(found)[0]:
+            yield from watcher.tensors()
+    yield from found
+
+
+def _variables(frames: Sequence[FrameType]) -> Iterator[tuple[str, object]]:
+    for frame in frames:
+        own = frame.f_locals
+        scope = {**frame.f_globals, **own}
+        if type(own) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+            own.clear()  # before Python 3.13, the frame keeps this copy, and so its tensors alive
+        if "self" in scope:
+            attributes = getattr(scope["self"], "__dict__", {})
+            scope |= {f"self.{name}": value for name, value in attributes.items()}
+        for name, value in scope.items():
+            yield name, value
+            if type(value) in (list, tuple, dict) and len(value) <= _FEW:
+                items = value.items() if type(value) is dict else enumerate(value)
+                for key, item in list(items):
+                    if type(key) in (int, str):
+                        yield f"{name}[{key!r}]", item

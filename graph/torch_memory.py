@@ -1,0 +1,212 @@
+"""Which of PyTorch's allocations holds an address, and how its end is seen.
+
+A storage's own data pointer says all: a resize changes it, and death clears it. A C++ weak
+reference keeps that word readable without keeping the memory, so a guard reads it directly, and
+the rest of the program pays nothing. PyTorch's allocator hook (`torch.cuda._gpu_trace`) is no
+alternative: it doubles the cost of an allocation, cannot be turned off, and fails on a free that
+happens while an exception is in flight.
+"""
+
+import bisect
+import ctypes
+import gc
+from collections.abc import Callable, Iterable
+from functools import cache, cached_property, wraps
+from itertools import compress
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from identity.errors import CaptureError
+from identity.graph.allocations import Allocation, Index, Region, buffer_at, end, flagged
+from identity.graph.recorder import OWN
+
+Pool = tuple[int, int]
+
+_SMALLEST_WORKSPACE = 16 * 1024
+
+_storages = Index()
+_ownerless = Index()
+# The pool of each driver allocation that was met, or None if it is not PyTorch's, by its start and
+# with its buffer number. This spares most captures a snapshot, whose cost grows with the process.
+_pools: dict[int, tuple[int, Pool | None]] = {}
+# A graph's own pool is numbered (n, 0). A shared one is (0, n), but so is a torch.cuda.MemPool.
+_shared_pools: set[Pool] = set()
+
+
+@cache
+def _offsets() -> tuple[int, int]:
+    """Where a StorageImpl has its data pointer and its size: found, then proved, on a sample."""
+    storage = torch.UntypedStorage(12345, device="cpu")
+    reference = StorageWeakRef(storage)
+    words = (ctypes.c_uint64 * 10).from_address(reference.cdata)
+    if {storage.data_ptr(), 12345} <= set(words):
+        start, size = list(words).index(storage.data_ptr()), list(words).index(12345)
+        storage.resize_(54321)
+        follows = (words[start], words[size]) == (storage.data_ptr(), 54321)
+        del storage
+        if follows and not words[start]:
+            return start * 8, size * 8
+    raise CaptureError(f"the storages of PyTorch {torch.__version__} cannot be watched")
+
+
+def track_storage(storage: Any) -> Allocation:
+    start, size = storage.data_ptr(), storage.nbytes()
+    if (known := _storages.find(start)) and start + size - 1 in known:
+        return known
+    reference = StorageWeakRef(storage)
+    start_word, size_word = (reference.cdata + offset for offset in _offsets())
+    kind = "a tensor" if storage.is_cuda else "a pinned tensor"
+    return _storages.add(Allocation(start, size, kind, start_word, size_word, reference))
+
+
+def track(value: object) -> tuple[int, Allocation, object] | None:
+    """For a tensor that a GPU can reach: its address, allocation, and what dies with that."""
+    if not _is_plain(type(value)):
+        return None
+    tensor: Any = value
+    try:
+        with torch._C.DisableTorchFunction():
+            if not (tensor.is_cuda or (tensor.is_cpu and tensor.is_pinned())):
+                return None
+            address, storage = tensor.data_ptr(), tensor.untyped_storage()
+    except RuntimeError:  # sparse, or otherwise without a storage of its own
+        return None
+    # A storage that cannot be resized borrows its memory, as from DLPack: its death frees nothing.
+    if not address or (storage.is_cuda and not storage.resizable()):
+        return None
+    return address, track_storage(storage), storage
+
+
+def _is_plain(cls: type) -> bool:
+    """Wrappers such as DTensor and FakeTensor have no memory; the tensors inside them do."""
+    plain = torch.Tensor.__torch_dispatch__
+    return issubclass(cls, torch.Tensor) and cls.__torch_dispatch__ is plain  # type: ignore[attr-defined]
+
+
+def _track_all(objects: list[Any]) -> None:
+    classes = [torch.Tensor]
+    for cls in classes:
+        classes += cls.__subclasses__()
+    wanted = set(filter(_is_plain, classes))
+    with torch._C.DisableTorchFunction():
+        for tensor in compress(objects, map(wanted.__contains__, map(type, objects))):
+            track(tensor)
+            if tensor.is_leaf:  # a gradient has no Python object until it is asked for
+                track(tensor.grad)
+
+
+class _Snapshot:
+    def __init__(self, pool: Pool | None = None) -> None:
+        native = torch.cuda.is_initialized() and torch.cuda.get_allocator_backend() == "native"
+        segments = torch.cuda.memory_snapshot(pool, include_traces=False) if native else []
+        self.segments = sorted(segments, key=lambda segment: segment["address"])
+
+    def segment(self, address: int) -> Any:
+        return _holder(self.segments, "total_size", address)
+
+    def block(self, address: int) -> Any:
+        segment = self.segment(address)
+        return segment and _holder(segment["blocks"], "size", address)
+
+
+def _holder(spans: list[Any], size: str, address: int) -> Any:
+    at = bisect.bisect(spans, address, key=lambda span: span["address"]) - 1
+    return spans[at] if at >= 0 and address < spans[at]["address"] + spans[at][size] else None
+
+
+class Finder:
+    """Looks addresses up for one graph, trying what is cheap first and each search only once."""
+
+    def __init__(self, pool: Pool | None) -> None:
+        self._pool = pool
+        self._searches: dict[str, Callable[[], list[Any]]] = {
+            "young": lambda: gc.get_objects(0) + gc.get_objects(1),
+            "all": gc.get_objects,
+        }
+        self._segments: dict[Region, Allocation] = {}
+        if pool and not pool[0]:
+            _shared_pools.add(pool)
+
+    def find(self, address: int, region: Region) -> Allocation | None:
+        """None if the memory is not PyTorch's, or the driver's word on it is all there is."""
+        if region.host:
+            return self._storage(address, "young") or self._storage(address, "all")
+        pool = self._pool_of(address, region)
+        if pool is None:
+            return None
+        if pool == self._pool:
+            return OWN
+        if pool[0] or pool in _shared_pools:
+            # Tensors in a graph's pool are dropped freely; only the pool's end makes it unusable.
+            made = Allocation(
+                *region[:2], "another graph's pool", buffer=region.buffer, pooled=True
+            )
+            return self._segments.setdefault(region, made)
+        if found := self._storage(address, "young") or _ownerless.find(address):
+            return found
+        if not (block := self._everything.block(address)):
+            return None
+        start, size = block["address"], block["size"]
+        if block["state"] != "active_allocated":
+            return Allocation(address, 0, "a tensor", vacant=True)
+        if found := self._storage(address, "all") or _storages.find(start):
+            return found
+        _hear_of_frees()
+        kind = "a workspace or other block with no tensor"
+        return _ownerless.add(flagged(start, size, kind, buffer=buffer_at(start), ownerless=True))
+
+    def _storage(self, address: int, search: str) -> Allocation | None:
+        if not (found := _storages.find(address)) and search in self._searches:
+            _track_all(self._searches.pop(search)())
+            found = _storages.find(address)
+        return found
+
+    def _pool_of(self, address: int, region: Region) -> Pool | None:
+        if _pools.get(region.start, (None,))[0] != region.buffer:
+            segment = (self._pool and self._own.segment(address)) or self._everything.segment(
+                address
+            )
+            _pools[region.start] = region.buffer, segment and tuple(segment["segment_pool_id"])
+        return _pools[region.start][1]
+
+    @cached_property
+    def _own(self) -> _Snapshot:
+        return _Snapshot(self._pool)
+
+    @cached_property
+    def _everything(self) -> _Snapshot:
+        return _Snapshot()
+
+
+@cache
+def _hear_of_frees() -> None:
+    """Wrap the two functions by which Python code frees a block that has no tensor."""
+    clear, delete = (
+        torch._C._cuda_clearCublasWorkspaces,
+        torch._C._cuda_cudaCachingAllocator_raw_delete,
+    )
+
+    @wraps(clear)
+    def clear_workspaces() -> None:
+        clear()
+        _end_freed(a for a in _ownerless if a.size >= _SMALLEST_WORKSPACE and not a.fate())
+
+    @wraps(delete)
+    def delete_block(address: int) -> None:
+        if allocation := _ownerless.find(address):
+            end(allocation)
+        delete(address)
+
+    torch._C._cuda_clearCublasWorkspaces = clear_workspaces
+    torch._C._cuda_cudaCachingAllocator_raw_delete = delete_block
+
+
+def _end_freed(suspects: Iterable[Allocation]) -> None:
+    snapshot = None
+    for allocation in suspects:
+        snapshot = snapshot or _Snapshot()
+        block = snapshot.block(allocation.start)
+        if not block or block["state"] != "active_allocated":
+            end(allocation)

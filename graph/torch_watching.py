@@ -1,0 +1,177 @@
+"""Watching PyTorch modules and optimizers, through weak references.
+
+`read` runs before every replay, so its loops all run in C. `gc.get_referents` is there as the one
+call that lists the values of many dicts at once.
+"""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from gc import get_referents
+from itertools import chain, compress
+from operator import call, itemgetter
+from typing import Any
+
+import torch
+
+from identity.graph import values
+from identity.graph.values import Held
+from identity.graph.watching import Description, Watcher
+
+_address = torch._C.TensorBase.data_ptr
+_training, _modules = itemgetter("training"), itemgetter("_modules")
+_parameters, _buffers = itemgetter("_parameters"), itemgetter("_buffers")
+
+
+def claim(
+    named: Sequence[tuple[str | None, Any]],
+) -> tuple[list[Watcher], list[tuple[str | None, Any]]]:
+    """Watchers for the modules and optimizers among `named`, and what is left."""
+
+    def take(cls: type) -> list[tuple[str | None, Any]]:
+        unique = {id(item): (name, item) for name, item in named if issubclass(type(item), cls)}
+        return list(unique.values())
+
+    modules, optimizers = take(torch.nn.Module), take(torch.optim.Optimizer)
+    watchers: list[Watcher] = []
+    covered: dict[int, str] = {}
+    for index, (name, module) in enumerate(modules):
+        prefix = name or (f"{type(module).__name__}{index}" if len(modules) > 1 else "")
+        watchers.append(_Module(prefix, module))
+        if optimizers:
+            covered = {id(p): path for path, p in module.named_parameters(prefix)} | covered
+    for index, (name, optimizer) in enumerate(optimizers):
+        title = name or "optimizer" + f" {index}" * (len(optimizers) > 1)
+        watchers.append(_Optimizer(title, optimizer, covered))
+    taken = {id(item) for _, item in modules + optimizers}
+    return watchers, [(name, item) for name, item in named if id(item) not in taken]
+
+
+def _has_address(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and torch._C._has_storage(value)
+
+
+class _Module:
+    def __init__(self, prefix: str, module: Any) -> None:
+        self._prefix, self._root = prefix, weakref.ref(module)
+        self._plan([])
+
+    def _tensors(self, root: Any) -> Iterator[tuple[str, Any]]:
+        yield from root.named_parameters(self._prefix, remove_duplicate=False)
+        yield from root.named_buffers(self._prefix, remove_duplicate=False)
+
+    def tensors(self) -> Iterator[tuple[str, object]]:
+        for name, tensor in self._tensors(self._root()):
+            yield name, tensor
+            if tensor.is_leaf and tensor.grad is not None:
+                yield f"{name}.grad", tensor.grad
+
+    def describe(self) -> Description:
+        root = self._root()
+        modules = {} if root is None else dict(root.named_modules(prefix=self._prefix))
+        self._plan(list(modules.values()))
+        if root is None:
+            return {}
+        description: Description = {
+            name: Held(_address(t)) for name, t in self._tensors(root) if _has_address(t)
+        }
+        # One line for `model.eval()`, not one for each of its layers.
+        idle = [path for path, module in modules.items() if module.training != root.training]
+        mode = "train" if root.training else "eval"
+        title = self._prefix or type(root).__name__
+        description[f"{title} mode"] = mode + f" except in {', '.join(idle)}" * bool(idle)
+        return description
+
+    def _plan(self, modules: list[Any]) -> None:
+        """Note which modules have anything to read, so that `read` passes over the rest."""
+        # A TorchScript module keeps its parameters in C++, where only `describe` finds them.
+        self._scripted = any(not isinstance(module._parameters, dict) for module in modules)
+        self._references = list(map(weakref.ref, modules))
+        states = list(map(vars, modules))
+        self._moded = ["training" in state for state in states]
+        self._parents = [bool(state["_modules"]) for state in states]
+        self._with_parameters = [bool(state["_parameters"]) for state in states]
+        self._with_buffers = [bool(state["_buffers"]) for state in states]
+        self._tensor_mask = list(map(_has_address, self._held(states)))
+
+    def _held(self, states: list[Any]) -> list[Any]:
+        return get_referents(
+            *map(_parameters, compress(states, self._with_parameters)),
+            *map(_buffers, compress(states, self._with_buffers)),
+        )
+
+    def read(self) -> object:
+        if self._scripted:
+            return self.describe()
+        states = list(map(vars, map(call, self._references)))
+        return (
+            list(map(_training, compress(states, self._moded))),
+            list(map(id, get_referents(*map(_modules, compress(states, self._parents))))),
+            list(map(_address, compress(self._held(states), self._tensor_mask))),
+        )
+
+
+class _Optimizer:
+    def __init__(self, name: str, optimizer: Any, covered: dict[int, str]) -> None:
+        self._name, self._optimizer = name, weakref.ref(optimizer)
+        known = [covered.get(id(p)) for p in _all_parameters(optimizer)]
+        self._titles = dict(enumerate(known))
+        # A watched module already reads its parameters' addresses, the dearest part of a check.
+        self._identify = id if all(known) else _address
+        self._tensor_mask: list[bool] = []
+
+    def tensors(self) -> Iterator[tuple[str, object]]:
+        optimizer: Any = self._optimizer()
+        for index, parameter in enumerate(_all_parameters(optimizer)):
+            title = self._titles.get(index) or f"parameter {index}"
+            yield self._titles.get(index) or f"{self._name} {title}", parameter
+            for key, value in optimizer.state.get(parameter, {}).items():
+                yield f"{self._name} {key} of {title}", value
+        yield from self._settings(optimizer)
+
+    def _settings(self, optimizer: Any) -> Iterator[tuple[str, object]]:
+        for index, group in enumerate(optimizer.param_groups):
+            for key, value in group.items():
+                if key not in ("params", "param_names"):
+                    yield f"{self._name} {key} (group {index})", value
+
+    def describe(self) -> Description:
+        optimizer = self._optimizer()
+        if optimizer is None:
+            return {}
+        self._tensor_mask = list(map(_has_address, get_referents(*optimizer.state.values())))
+        description: Description = {
+            name: Held(_address(value)) for name, value in self.tensors() if _has_address(value)
+        }
+        for name, value in self._settings(optimizer):
+            description.update(values.describe(name, value))
+        description[f"{self._name} parameter count"] = len(list(_all_parameters(optimizer)))
+        return description
+
+    def read(self) -> object:
+        optimizer = self._optimizer()
+        if optimizer is None:
+            return None
+        state = get_referents(*optimizer.state.values())
+        return (
+            list(map(_address, compress(state, self._tensor_mask))),
+            list(map(self._identify, _all_parameters(optimizer))),
+            [
+                value if type(value) in _PLAIN else _setting(value)
+                for group in optimizer.param_groups
+                for key, value in group.items()
+                if key != "params" and key != "param_names"
+            ],
+        )
+
+
+_PLAIN = frozenset(values.IMMUTABLE)
+
+
+def _setting(value: Any) -> object:
+    if type(value) is tuple and _PLAIN.issuperset(map(type, value)):
+        return value
+    return list(values.describe("", value))
+
+
+def _all_parameters(optimizer: Any) -> Iterator[Any]:
+    return chain.from_iterable(map(itemgetter("params"), optimizer.param_groups))

@@ -1,0 +1,79 @@
+"""Plain descriptions of what users watch, that can be compared later and keep nothing alive."""
+
+import enum
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import attrs
+
+from identity.errors import InputError
+
+IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, enum.Enum)
+_BY_IDENTITY = (type, types.FunctionType, types.MethodType, types.ModuleType)
+_DEEPEST = 8
+
+
+class Held(NamedTuple):
+    """An array on the device. A graph bakes in where it is, not what it holds."""
+
+    address: int
+
+
+class _Same(NamedTuple):
+    """An object with no state that can be read, which only another object differs from."""
+
+    kind: str
+    identity: int
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} at {self.identity:#x}>"
+
+
+def describe(name: str, value: Any, above: tuple[int, ...] = ()) -> Iterator[tuple[str, object]]:
+    """Each leaf of `value`, with its path. Raises InputError if it is too deep to be a setting."""
+    if isinstance(value, IMMUTABLE):
+        yield name, value if value == value else "nan"
+    elif id(value) in above:
+        return
+    elif len(above) > _DEEPEST:
+        raise InputError(f"{name} is nested too deeply to be watched; watch the part that matters")
+    elif hasattr(value, "data_ptr") and not isinstance(value, type):
+        # A CPU scalar in an operation on the GPU is passed by value.
+        yield name, value.item() if value.is_cpu and not value.ndim else Held(value.data_ptr())
+    elif hasattr(value, "__cuda_array_interface__"):
+        yield name, Held(value.__cuda_array_interface__["data"][0])
+    elif hasattr(value, "tolist"):
+        yield name, repr(value.tolist())
+    elif isinstance(value, set | frozenset | bytearray):
+        yield name, type(value)(value)
+    elif (parts := _parts(value)) is not None:
+        if isinstance(value, Mapping | list | tuple):
+            yield f"len({name})", len(value)
+        for suffix, part in parts:
+            yield from describe(name + suffix, part, (*above, id(value)))
+    elif _has_equality(type(value)):
+        yield name, value  # a dtype, a device, a path
+    else:
+        yield name, _Same(getattr(value, "__name__", type(value).__name__), id(value))
+
+
+def _has_equality(cls: Any) -> bool:
+    return cls.__eq__ is not object.__eq__ or not cls.__weakrefoffset__
+
+
+def _parts(value: Any) -> list[tuple[str, object]] | None:
+    if isinstance(value, Mapping):
+        return [(f"[{key!r}]", item) for key, item in value.items()]
+    if isinstance(value, list | tuple):
+        return [(f"[{index}]", item) for index, item in enumerate(value)]
+    if isinstance(value, _BY_IDENTITY):
+        return None
+    if attrs.has(type(value)):
+        names = [field.name for field in attrs.fields(type(value))]
+    elif hasattr(value, "__dataclass_fields__"):
+        names = list(value.__dataclass_fields__)
+    else:
+        # Private attributes are caches, locks and loggers far more often than settings.
+        names = [name for name in getattr(value, "__dict__", ()) if not name.startswith("_")]
+    return [(f".{name}", getattr(value, name)) for name in names] or None

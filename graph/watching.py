@@ -1,0 +1,112 @@
+"""What `watch=` names, and whether it still is what was captured."""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Protocol
+
+from identity.errors import InputError
+from identity.graph import values
+from identity.graph.changes import Cause, Change, Probe, to_memory
+from identity.graph.recorder import Binding
+from identity.graph.values import Held
+
+Description = dict[str, object]
+_ABSENT = object()
+
+
+class Watcher(Protocol):
+    def tensors(self) -> Iterator[tuple[str, object]]:
+        """The arrays that it holds, under the names that `describe` gives them."""
+
+    def describe(self) -> Description:
+        """All that it holds now, by name; nothing once it is dead, which is no change in itself."""
+
+    def read(self) -> object:
+        """Quick, and equal to the last reading only if the description is."""
+
+
+class _Value:
+    def __init__(self, name: str, value: Any) -> None:
+        self._name = name
+        self._weak = not callable(value) and bool(type(value).__weakrefoffset__)
+        self._get: Callable[[], object] = (
+            weakref.ref(value) if self._weak else value if callable(value) else lambda: value
+        )
+
+    def tensors(self) -> Iterator[tuple[str, object]]:
+        yield self._name, self._get()
+
+    def describe(self) -> Description:
+        value = self._get()
+        return {} if self._weak and value is None else dict(values.describe(self._name, value))
+
+    read = describe
+
+
+def watchers(watch: object) -> list[Watcher]:
+    """`watch` is one thing, a list of things, or a mapping that names them."""
+    named: list[tuple[str | None, Any]]
+    if watch is None:
+        return []
+    if isinstance(watch, Mapping):
+        named = [(str(name), item) for name, item in watch.items()]
+    else:
+        named = [(None, item) for item in (watch if isinstance(watch, list | tuple) else [watch])]
+    found: list[Watcher] = []
+    if "torch" in sys.modules:
+        from identity.graph import torch_watching
+
+        found, named = torch_watching.claim(named)
+    for index, (name, item) in enumerate(named):
+        if not isinstance(item, values.IMMUTABLE):
+            found.append(_Value(name or _name_of(item, index), item))
+    # A number cannot change, but its place in the dict or list that was given can.
+    if any(isinstance(item, values.IMMUTABLE) for _, item in named):
+        if not isinstance(watch, Mapping | list):
+            raise InputError(
+                f"watch={watch!r:.60} holds a value that cannot change; give a function that "
+                "reads the variable, as in watch=[lambda: scale], or the object that holds it"
+            )
+        found.append(_Value("watch", _plain_entries(watch)))
+    return found
+
+
+def _plain_entries(watch: Any) -> Callable[[], object]:
+    keys = watch if isinstance(watch, Mapping) else range(len(watch))
+    plain = [key for key in keys if isinstance(watch[key], values.IMMUTABLE)]
+    return lambda: {key: watch[key] for key in plain}
+
+
+def _name_of(item: object, index: int) -> str:
+    name = getattr(item, "__name__", type(item).__name__)
+    return f"watched {name.strip('<>')} {index}"
+
+
+def probe(watcher: Watcher, binding_at: Callable[[int], Binding | None]) -> Probe:
+    captured = watcher.describe()
+
+    def changes() -> Iterator[Change]:
+        now = watcher.describe()
+        return compare(captured, now, binding_at) if now else iter(())
+
+    return Probe([watcher.read], changes)
+
+
+def compare(
+    captured: Description, now: Description, binding_at: Callable[[int], Binding | None]
+) -> Iterator[Change]:
+    """What is new was not baked in, and neither was a tensor that no launch uses."""
+    for name, before in captured.items():
+        after = now.get(name, _ABSENT)
+        if after == before:
+            continue
+        if isinstance(before, Held):
+            if binding := binding_at(before.address):
+                what = "was removed" if after is _ABSENT else "was replaced"
+                yield to_memory(Cause.TENSOR, name, what, binding)
+        elif after is _ABSENT:
+            yield Change(Cause.VALUE, name, f"was {before!r:.60}, and is gone")
+        else:
+            hint = "; a float is baked in, use a tensor lr" * (" lr (group" in name)
+            yield Change(Cause.VALUE, name, f"{before!r:.60} -> {after!r:.60}{hint}")

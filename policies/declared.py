@@ -1,0 +1,123 @@
+"""The policies in force in this process, and the one place where they can refuse a kernel."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from identity import device
+from identity.errors import InputError, PolicyError
+from identity.policies.routes import Candidate
+from identity.records import digest, incidental, is_record, label, record, to_json
+
+TORCH = "torch"  # PyTorch's numeric policy is read from PyTorch, never declared
+
+
+@record("identity.live-policy")
+class LivePolicy:
+    name: str = label()
+    revision: int | str
+    digest: str
+    fields: Mapping[str, Any]
+    per_device: bool = incidental(default=False)
+
+
+class _Declared:
+    """One declaration, worked out and digested once for each device that asks."""
+
+    def __init__(self, name: str, source: Any) -> None:
+        self._name, self._source = name, source
+        self._made: dict[int | None, tuple[Any, LivePolicy]] = {}
+        self.per_device = callable(source) and not is_record(source)
+        if not self.per_device:
+            self.on(None)
+
+    def on(self, ordinal: int | None) -> tuple[Any, LivePolicy]:
+        if not self.per_device:
+            ordinal = None
+        elif ordinal is None:
+            ordinal = device.current_ordinal()
+        if ordinal not in self._made:
+            policy = self._source if ordinal is None else self._source(device.describe(ordinal))
+            self._made[ordinal] = policy, _identify(self._name, policy, self.per_device)
+        return self._made[ordinal]
+
+
+# Replaced, never changed, so that a guard can tell by one comparison that nothing was declared.
+_declared: dict[str, _Declared] = {}
+_lock = threading.Lock()
+
+
+def declare(name: str, policy: object | Callable[[device.Device], object]) -> None:
+    """Put a policy in force under `name`, in place of any that had that name.
+
+    `policy` is a record with a `revision` field, or a function that makes one from a Device.
+    """
+    global _declared
+    if not isinstance(name, str) or name == TORCH:
+        raise InputError(f'a policy needs a name of its own, as in declare("gemm", ...): {name!r}')
+    entry = _Declared(name, policy)
+    with _lock:
+        _declared = {**_declared, name: entry}
+
+
+def withdraw(name: str) -> None:
+    global _declared
+    with _lock:
+        _entry(name)
+        _declared = {other: entry for other, entry in _declared.items() if other != name}
+
+
+def get(name: str, ordinal: int | None = None) -> Any:
+    """The policy that is in force under `name`, for that device or else the current one."""
+    return _entry(name).on(ordinal)[0]
+
+
+def declarations() -> object:
+    """Equal to what it was before only if nothing has been declared or withdrawn since."""
+    return _declared
+
+
+def declared(ordinal: int | None = None) -> tuple[LivePolicy, ...]:
+    """The users' policies, by name. Without a GPU, those that depend on one are left out."""
+    return tuple(
+        entry.on(ordinal)[1]
+        for _, entry in sorted(_declared.items())
+        if not entry.per_device or ordinal is not None or device.devices()
+    )
+
+
+def live(ordinal: int | None = None) -> tuple[LivePolicy, ...]:
+    """Every policy in force: those declared, then PyTorch's if it has been imported."""
+    if "torch" not in sys.modules:
+        return declared(ordinal)
+    from identity.policies.numerics import TorchNumerics
+
+    return (*declared(ordinal), _identify(TORCH, TorchNumerics.current()))
+
+
+def admit(candidates: Iterable[Candidate], ordinal: int | None = None) -> None:
+    """Raises PolicyError if a policy with a `refusal(candidate)` method returns a reason."""
+    policies = {name: entry.on(ordinal)[0] for name, entry in _declared.items()}
+    judges = {name: p.refusal for name, p in policies.items() if hasattr(p, "refusal")}
+    for candidate in candidates if judges else ():
+        for name, refusal in judges.items():
+            if reason := refusal(candidate):
+                raise PolicyError(
+                    f"the policy {name!r} refuses to {candidate.stage} {candidate.name}: {reason}"
+                )
+
+
+def _entry(name: str) -> _Declared:
+    if name not in _declared:
+        raise InputError(f"no policy is named {name!r}; declared are {sorted(_declared)}")
+    return _declared[name]
+
+
+def _identify(name: str, policy: Any, per_device: bool = False) -> LivePolicy:
+    if not is_record(policy) or not isinstance(getattr(policy, "revision", None), int | str):
+        raise InputError(
+            f"the policy {name!r} is a {type(policy).__name__}; declare its class with "
+            "@identity.record(domain), and give it a field `revision`"
+        )
+    return LivePolicy(name, policy.revision, digest(policy), to_json(policy), per_device)
