@@ -17,7 +17,7 @@ extern "C" __global__ void transpose(const float* in, float* out) {
     using namespace cute;
     auto from = make_tensor(make_gmem_ptr(in), Layout<Shape<_8, _4>, Stride<_4, _1>>{});
     auto to = make_tensor(make_gmem_ptr(out), Layout<Shape<_8, _4>, Stride<_1, _8>>{});
-    copy(from, to);
+    to(threadIdx.x) = from(threadIdx.x);
 }
 """
 
