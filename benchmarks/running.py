@@ -42,6 +42,7 @@ def call(peer, folder, source, repeats=0, includes=()):
         "CUDA_CACHE_DISABLE": "1",  # NVRTC's own cache would turn a peer's miss into a hit
         "PYTHONPATH": os.pathsep.join([str(REPO), os.environ.get("PYTHONPATH", "")]),
     }
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # imports are timed with warm bytecode
     arguments = [peer, str(folder), source.name, str(repeats), *includes]
     command = [sys.executable, "-m", "benchmarks.peers", *arguments]
     done = subprocess.run(
