@@ -1,8 +1,10 @@
-"""Ed25519 keys in PEM files."""
+"""Ed25519 keys in PEM files, and DSSE envelopes."""
 
+import base64
 import hashlib
 import os
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
@@ -80,3 +82,48 @@ def is_signed(key: Ed25519PublicKey, signature: bytes, message: bytes) -> bool:
     except InvalidSignature:
         return False
     return True
+
+
+class Envelope(NamedTuple):
+    """A DSSE envelope. Its key ids are not signed, so they are written but never believed."""
+
+    payload_type: str
+    payload: bytes
+    signatures: tuple[bytes, ...]
+
+    @classmethod
+    def parse(cls, document: Any, name: object) -> "Envelope":
+        try:
+            signatures = tuple(unbase64(entry["sig"]) for entry in document["signatures"])
+            payload_type = document["payloadType"].encode().decode()
+            return cls(payload_type, unbase64(document["payload"]), signatures)
+        except (AttributeError, LookupError, TypeError, ValueError):
+            raise InputError(
+                f"{name} is damaged, or is not a DSSE envelope such as audit --sign writes"
+            ) from None
+
+    def is_from(self, key: Ed25519PublicKey) -> bool:
+        message = _preamble(self.payload_type, self.payload)
+        return any(is_signed(key, signature, message) for signature in self.signatures)
+
+
+def seal(key: Ed25519PrivateKey, payload_type: str, payload: bytes) -> dict[str, Any]:
+    """A DSSE envelope, as its JSON value."""
+    signature = base64.b64encode(key.sign(_preamble(payload_type, payload))).decode()
+    return {
+        "payloadType": payload_type,
+        "payload": base64.b64encode(payload).decode(),
+        "signatures": [{"keyid": key_id(key.public_key()), "sig": signature}],
+    }
+
+
+def _preamble(payload_type: str, payload: bytes) -> bytes:
+    """DSSE's pre-authentication encoding, which puts the type under the signature too."""
+    kind = payload_type.encode()
+    return b"DSSEv1 %d %b %d %b" % (len(kind), kind, len(payload), payload)
+
+
+def unbase64(text: str) -> bytes:
+    """DSSE allows both alphabets."""
+    standard = text.replace("-", "+").replace("_", "/")
+    return base64.b64decode(standard + "=" * (-len(text) % 4), validate=True)

@@ -6,7 +6,7 @@ They are a TOML file of their own, or the `[tool.identity]` table of pyproject.t
 import difflib
 import os
 import tomllib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from identity.records.declaration import roles
 VERSION = 1
 MAX_BYTES = 1 << 20
 
-Setting = bool | int | float | str
+Setting = bool | int | float | str | list[Any]
 
 
 @record("identity.project-kernel")
@@ -35,9 +35,9 @@ class Kernel:
     kind: str = "cubin"
     compiler: str = "nvrtc"
 
-    def builds(self) -> Iterator[dict[str, Any]]:
-        """The keywords of `identity.compile`, once for each architecture."""
-        for arch in self.architectures or (None,):
+    def builds(self, architectures: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
+        """The keywords of `identity.compile`, once for each of these targets or else its own."""
+        for arch in architectures or self.architectures or (None,):
             yield {
                 "source": Path(self.source),
                 "arch": arch,

@@ -1,7 +1,9 @@
 """What exactly ran here, and what differs from there."""
 
+from identity.audit.changes import Change
+from identity.audit.comparison import compare
 from identity.audit.document import read, write
 from identity.audit.gather import report, runtime
 from identity.audit.model import Report, Runtime
 
-__all__ = ["Report", "Runtime", "read", "report", "runtime", "write"]
+__all__ = ["Change", "Report", "Runtime", "compare", "read", "report", "runtime", "write"]

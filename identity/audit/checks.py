@@ -2,11 +2,13 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from identity.artifacts import Kind
 from identity.audit.model import Report, Runtime, StoreHealth
 from identity.findings import Finding, Severity
+from identity.policies.declared import TORCH
 
 _LOW_SPACE = 64 << 20
 
@@ -64,12 +66,14 @@ def _compilers(report: Report) -> Iterator[Finding]:
     for library in report.runtime.libraries:
         if library.name in ("libnvrtc", "libnvJitLink") and library.version:
             versions.add((library.name.removeprefix("lib"), library.version))
-    for name, version in sorted(versions):
-        if not (made := release(version)) or made <= driver.api:
+    # One compiler can be here twice, with and without its patch number.
+    releases = {(name, release(version)): version for name, version in sorted(versions)}
+    for (name, made), version in releases.items():
+        if not made or made <= driver.api:
             continue
         # Machine code runs on any driver of its major release; PTX needs one at least as new.
         nothing_loads = made[0] > driver.api[0]
-        needs_jit = any(s.compiler == name and s.kind is Kind.PTX for s in report.sources)
+        needs_jit = any(s.compiler == name and s.kind is Kind.PTX for s in report.built)
         yield Finding(
             "compiler-newer-than-driver",
             "{} {} is newer than the driver, which runs CUDA {}.{}: its {} will not load".format(
@@ -84,6 +88,22 @@ def _settings(runtime: Runtime) -> Iterator[Finding]:
     for name, effect in _VARYING_VARIABLES.items():
         if runtime.environment.get(name) == "1":
             yield Finding("varying-setting", f"{name}=1 {effect}", remedy=f"Set {name}=0.")
+    for policy in runtime.live.policies if runtime.live else ():
+        if policy.name == TORCH:
+            yield from _torch_settings(policy.fields)
+
+
+def _torch_settings(fields: Mapping[str, Any]) -> Iterator[Finding]:
+    if fields.get("cudnn") and fields.get("cudnn_benchmark"):
+        message = f"torch.backends.cudnn.benchmark {_TIMES_KERNELS}"
+        yield Finding("varying-setting", message, remedy="Set it to False.")
+    if not fields.get("deterministic"):
+        yield Finding(
+            "varying-setting",
+            "PyTorch may use kernels whose results differ from run to run",
+            severity=Severity.INFO,  # as it starts out
+            remedy="For the same bits every time, call torch.use_deterministic_algorithms(True).",
+        )
 
 
 def _store(store: StoreHealth) -> Iterator[Finding]:

@@ -43,12 +43,23 @@ def from_document(document: Any, name: PathLike) -> Report:
 
 
 def write(report: Report, path: PathLike) -> None:
+    """Save a report, for `read`, `diff` and `audit --against`."""
     Path(path).write_text(json.dumps(to_document(report), indent=2) + "\n")
 
 
 def read(path: PathLike) -> Report:
     """Raises InputError if the file is missing, foreign, newer or damaged."""
-    return from_document(parse(contents(path), path), path)
+    return from_bytes(contents(path), path)
+
+
+def from_bytes(data: bytes, name: PathLike) -> Report:
+    """A signed report is unwrapped, but only `verify` checks its signature."""
+    document = parse(data, name)
+    if isinstance(document, dict) and "payloadType" in document:
+        from identity.audit import provenance
+
+        document = provenance.report_in(document, name)
+    return from_document(document, name)
 
 
 def contents(path: PathLike) -> bytes:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 
 from identity import toolchain
-from identity.audit import checks, environment, hardware, mapped, packages, process, sources
-from identity.audit.model import Host, Report, Runtime, Source, StoreHealth
+from identity.audit import checks, environment, hardware, inside, mapped, packages, process, sources
+from identity.audit.model import Host, Live, Report, Runtime, Source, StoreHealth
 from identity.cache import store as stores
 from identity.cache import tally
 from identity.errors import ToolchainError
@@ -19,15 +19,17 @@ def report(pid: int | None = None) -> Report:
 
     It loads no compiler, imports no framework and does not initialise CUDA.
     """
+    live = inside.live() if pid is None else None
     subject = process.this() if pid is None else process.other(pid)
-    runtime, findings = _observe(subject, hardware.seen_by(subject))
-    return _finish(Report(runtime, pid=subject.pid), findings, with_store=pid is None)
+    runtime, findings = _observe(subject, hardware.seen_by(subject), live)
+    draft = Report(runtime, compilers=inside.compilers() if live else (), pid=subject.pid)
+    return _finish(draft, findings, with_store=pid is None)
 
 
 def runtime() -> Runtime:
     """What can change results in this process: the core of `report()`."""
-    subject = process.this()
-    return _observe(subject, hardware.seen_by(subject))[0]
+    live, subject = inside.live(), process.this()
+    return _observe(subject, hardware.seen_by(subject), live)[0]
 
 
 def of_machine(
@@ -47,7 +49,7 @@ def of_machine(
         tools = {}
         findings.append(Finding("compiler-missing", str(error), remedy="Install it to compile."))
     # Before any compile: a miss may map libraries that a hit does not.
-    runtime, observed = _observe(process.this(), gpus)
+    runtime, observed = _observe(process.this(), gpus, None)
 
     def audit(build: sources.Build) -> Source:
         chosen = tools[build["compiler"]]
@@ -65,12 +67,13 @@ def of_machine(
         compilers=tuple(chosen.compiler for chosen in tools.values()),
         sources=audited,
         other_compilers=tuple(sources.others(wanted, hashes)),
-        pid=os.getpid(),
     )
     return _finish(draft, [*observed, *findings], with_store=True)
 
 
-def _observe(subject: process.Process, gpus: hardware.Hardware) -> tuple[Runtime, list[Finding]]:
+def _observe(
+    subject: process.Process, gpus: hardware.Hardware, live: Live | None
+) -> tuple[Runtime, list[Finding]]:
     installed = packages.Packages(subject)
     libraries, findings = mapped.survey(subject, installed, stores.for_compiling().hashes)
     frameworks = installed.frameworks()
@@ -81,6 +84,7 @@ def _observe(subject: process.Process, gpus: hardware.Hardware) -> tuple[Runtime
         driver = replace(driver, libcuda=own[0].sha256, libcuda_path=own[0].path)
     system = os.uname()
     runtime = Runtime(
+        live=live,
         environment=environment.pick(subject.environment, environment.AFFECT_RESULTS),
         libraries=libraries,
         frameworks=frameworks,
@@ -96,7 +100,7 @@ def _observe(subject: process.Process, gpus: hardware.Hardware) -> tuple[Runtime
 
 def _finish(draft: Report, findings: list[Finding], *, with_store: bool) -> Report:
     draft = replace(draft, store=_health(stores.for_compiling()) if with_store else None)
-    of_sources = [finding for source in draft.sources for finding in source.findings]
+    of_sources = [finding for source in draft.built for finding in source.findings]
     return replace(
         draft,
         findings=checks.worst_first([*of_sources, *findings, *checks.check(draft)]),

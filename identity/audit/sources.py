@@ -48,7 +48,7 @@ def in_parallel(work: Callable[[Build], Source], builds: Sequence[Build]) -> tup
     with warnings.catch_warnings(action="ignore", category=IdentityWarning):
         pool = ThreadPoolExecutor(len(sched_getaffinity(0)))
         try:
-            return tuple(pool.map(work, builds))
+            return in_order(pool.map(work, builds))
         finally:
             pool.shutdown(cancel_futures=True)
 
@@ -68,26 +68,42 @@ def audit(build: Build, tools: Toolchain) -> Source:
         asked = (build["compiler"], tuple(build["options"]), tuple(build["names"]))
         return Source(path.name, arch, kind, *asked, path=str(path), findings=(failure,))
 
-    assert artifact.inputs is not None
+    return describe(artifact, str(path))
+
+
+def describe(artifact: cache.Artifact, path: str) -> Source:
+    source = Source(
+        name=artifact.name,
+        arch=artifact.arch or "",
+        kind=artifact.kind,
+        key=artifact.key,
+        artifact=artifact.digest,
+        size=len(artifact.data),
+        origin=artifact.origin.value,
+        path=path,
+        roots=artifact.roots,
+        findings=tuple(_with_remedy(finding, path) for finding in artifact.findings),
+    )
+    if artifact.inputs is None:
+        return source
     request, manifest = artifact.inputs.request, artifact.inputs.manifest
     used = sorted({int(name.partition(":")[0]) for name in manifest.files})
-    mismatches = header_mismatches(tools.compiler, [artifact.roots[root] for root in used])
-    return Source(
-        name=artifact.name,
-        arch=request.arch,
-        kind=artifact.kind,
+    mismatches = header_mismatches(request.compiler, [artifact.roots[root] for root in used])
+    return replace(
+        source,
         compiler=request.compiler.name,
         options=request.options,
         names=request.names,
         sha256=request.source,
         manifest=manifest,
-        key=artifact.key,
-        artifact=artifact.digest,
-        size=len(artifact.data),
-        origin=artifact.origin.value,
-        path=str(path),
-        roots=artifact.roots,
-        findings=(*(_with_remedy(f, str(path)) for f in artifact.findings), *mismatches),
+        findings=(*source.findings, *mismatches),
+    )
+
+
+def in_order(sources: Iterable[Source]) -> tuple[Source, ...]:
+    """An order that depends neither on paths nor on who came first."""
+    return tuple(
+        sorted(sources, key=lambda s: (s.name, s.arch, s.kind, s.options, s.names, s.key or ""))
     )
 
 

@@ -15,6 +15,9 @@ _COMMANDS = (
     "audit",
     "cache",
     "compile",
+    "diff",
+    "keygen",
+    "verify",
 )
 
 

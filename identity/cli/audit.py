@@ -1,47 +1,134 @@
 """`identity audit`"""
 
+import contextlib
+import json
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
-from identity.audit import document, gather, layout
-from identity.audit.model import Report
+from identity.audit import comparison, document, enforcement, gather
+from identity.audit.model import Report, Source
+from identity.audit.sources import Build
 from identity.cli import flags
-from identity.cli.terminal import print_json, print_table, say, size
-from identity.findings import Severity
+from identity.cli.outputs import check_outputs
+from identity.cli.terminal import print_json, say
+from identity.cli.views.text import show_report
+from identity.policies import rules as project
+
+_FILE = click.Path(path_type=Path, dir_okay=False)
 
 
 @click.command("audit")
-@click.argument("sources", nargs=-1, type=click.Path(path_type=Path), metavar="[SOURCE]...")
+@click.argument("sources", nargs=-1, type=_FILE, metavar="[SOURCE]...")
 @flags.build
 @flags.as_json
-@click.option("-o", "output", type=click.Path(path_type=Path), help="Save the report as JSON.")
-@click.option("--pid", type=click.IntRange(min=1), help="Describe this running process.")
+@click.option("-o", "output", type=_FILE, metavar="REPORT", help="Save the report as JSON.")
+@click.option("--html", type=_FILE, help="Save the report as a page.")
+@click.option("--pid", type=click.IntRange(min=1), metavar="PID", help="Audit a running process.")
+@click.option("--from", "saved", type=_FILE, metavar="REPORT", help="Audit a saved report.")
+@click.option("--rules", "rules_file", type=_FILE, help="[default: those in pyproject.toml]")
+@click.option("--against", type=_FILE, metavar="REPORT", help="Fail on drift from this report.")
+@click.option("--rebuild", is_flag=True, help="Check that fresh builds give the same bytes.")
+@click.option("--sign", "key_file", type=_FILE, metavar="KEY", help="Sign what -o or --json gives.")
 def command(
     sources: tuple[Path, ...],
     build: dict[str, Any],
     as_json: bool,
     output: Path | None,
+    html: Path | None,
     pid: int | None,
+    saved: Path | None,
+    rules_file: Path | None,
+    against: Path | None,
+    rebuild: bool,
+    key_file: Path | None,
 ) -> None:
-    """Report the compiler, driver, devices and cache, and what each SOURCE compiles to."""
-    builds = [{**build, "source": source} for source in sources]
-    report = gather.report(pid) if pid else gather.of_machine(builds, build["compiler"])
-    if output:
-        document.write(report, output)
-    if as_json:
-        print_json(document.to_document(report))
+    """Report what runs here, and what each SOURCE compiles to.
+
+    With no SOURCE, the kernels that the rules list are audited. Exit status 1 if there is an
+    error-level finding.
+    """
+    if sum(map(bool, (sources or rebuild, pid, saved))) > 1:
+        raise click.UsageError("Give only one of SOURCE or --rebuild, --pid and --from.")
+    if key_file and not (output or as_json):
+        raise click.UsageError("--sign needs -o or --json, to put the signed report somewhere.")
+
+    # Whatever can be wrong with the arguments shows before the builds, which may take minutes.
+    rules = project.read(rules_file) if rules_file else project.find()
+    enforcement.validate(rules)
+    builds = [{**build, "source": source} for source in sources] or _listed(rules, build)
+    if rebuild and not builds:
+        raise click.UsageError("--rebuild needs a SOURCE, or rules that list kernels.")
+    inputs = [*(each["source"] for each in builds), saved, rules.path, against, key_file]
+    check_outputs([output, html], inputs)
+    baseline = document.read(against) if against else None
+    to_document = _signer(key_file) if key_file else document.to_document
+
+    if saved or pid:
+        report = document.read(saved) if saved else gather.report(pid)
     else:
-        _show(report)
-    raise SystemExit(any(finding.severity is Severity.ERROR for finding in report.findings))
+        with _progress(len(builds), rebuild) as then:
+            report = gather.of_machine(builds, build["compiler"], then)
+    changes = comparison.compare(baseline, report) if baseline else ()
+    report = enforcement.enforce(enforcement.with_drift(report, changes, str(against)), rules)
+
+    answer = to_document(report) if output or as_json else None
+    if output:
+        output.write_text(json.dumps(answer, indent=2) + "\n")
+    if html:
+        from identity.cli.views import page
+
+        since = (str(against), baseline, changes) if baseline else None
+        html.write_text(page.of_report(report, since), "utf-8")
+    if as_json:
+        print_json(answer)
+    else:
+        show_report(report)
+        if baseline and not any(change.matters for change in changes):
+            say(f"No drift from {against}.")
+    raise SystemExit(1 if report.has_errors else 0)
 
 
-def _show(report: Report) -> None:
-    for section in layout.sections(report, size):
-        say(section.title)
-        print_table((("", *row) for row in section.rows), section.header and ("", *section.header))
-        say()
-    for finding in report.findings:
-        say(f"{finding.severity}: {finding}\n  {finding.remedy}")
-    say(f"identity {report.digest}")
+def _listed(rules: project.Rules, given: Build) -> Sequence[Build]:
+    """The project's kernels. --arch replaces their targets; -I, -D and --option add to theirs."""
+    return [
+        build | {name: (*build[name], *given[name]) for name in ("include_dirs", "options")}
+        for kernel in rules.kernels
+        for build in kernel.builds([given["arch"]] if given["arch"] else ())
+    ]
+
+
+def _signer(key_file: Path) -> Callable[[Report], dict[str, Any]]:
+    from identity import signing
+    from identity.audit import provenance
+
+    key = signing.private_key(key_file)
+    return lambda report: provenance.sign(report, key)
+
+
+@contextlib.contextmanager
+def _progress(total: int, rebuild: bool) -> Iterator[Callable[[Build, Source], Source]]:
+    """What to do with each source once it is built: rebuild it if asked, and move the bar on."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    from identity.audit import rebuilding
+
+    with Progress(
+        *Progress.get_default_columns()[:2],
+        MofNCompleteColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        disable=not (total and sys.stderr.isatty()),
+    ) as bar:
+        task = bar.add_task("Rebuilding" if rebuild else "Building", total=total)
+
+        def then(build: Build, source: Source) -> Source:
+            source = rebuilding.rebuild(build, source) if rebuild else source
+            bar.advance(task)
+            return source
+
+        yield then

@@ -1,0 +1,39 @@
+"""A difference as people read it."""
+
+import json
+import re
+
+from identity.records import record
+
+_DIGEST = re.compile(r"\b([0-9a-f]{12})[0-9a-f]{52}\b")
+_ITEMS_SHOWN = 6
+
+
+@record("identity.report-change")
+class Change:
+    area: str  # such as "policy", "source" or "library"
+    subject: str
+    before: str
+    after: str
+    matters: bool = True  # whether it can change results
+    unknown: bool = False  # a side is not known, so the two cannot be called the same
+
+    def __str__(self) -> str:
+        return f"{self.area} {self.subject}: {self.before} -> {self.after}"
+
+
+def spell(value: object, missing: str = "absent") -> str:
+    """A JSON value, with its digests cut short."""
+    if value is None:
+        return missing
+    text = value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)
+    return _DIGEST.sub(r"\1", text)
+
+
+def some(items: list[str]) -> str:
+    more = len(items) - _ITEMS_SHOWN
+    return ", ".join(items[:_ITEMS_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
+def count(number: int, thing: str, things: str = "") -> str:
+    return f"{number} {thing if number == 1 else things or thing + 's'}"

@@ -1,0 +1,159 @@
+"""Holding a report to a project's rules, and to an earlier report."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+
+from identity import toolchain
+from identity.audit import environment
+from identity.audit.changes import Change, count, spell
+from identity.audit.checks import worst_first
+from identity.audit.model import Report
+from identity.errors import InputError
+from identity.findings import Finding, Severity
+from identity.policies.rules import Rules, check_keys, specifier, suggestion
+from identity.records import replace
+
+# Every code that a report can hold, so that a misspelt one in the rules is noticed.
+CODES = frozenset(
+    """
+    analyser-failed analysis-limit artifact-mismatch changed-during-compile compile-failed
+    compiler-missing compiler-newer-than-driver compiler-probe drift driver-mismatch
+    headers-mismatch library-deleted library-duplicated library-modified library-replaced
+    library-shadowed library-unreadable manifest-incomplete missing-header not-reproducible
+    rebuild-failed rule-broken rule-unchecked store-unsafe store-unwritable target-assumed
+    unbounded-source unknown-compiler unknown-input unreadable-header untracked-option
+    varying-setting volatile-macro
+    """.split()  # noqa: SIM905
+)
+_DRIFT_SHOWN = 20
+
+Values = dict[str, list[str | None]]  # a name can stand for several things; None is unknown
+
+
+def validate(rules: Rules) -> None:
+    """Raises InputError for a name that no report can have."""
+    check_keys(rules.severity, CODES, f"{rules.path}: severity")
+    allowed = environment.AFFECT_RESULTS | environment.PLACEMENT
+    for name in rules.environment.keys() - allowed:
+        hint = suggestion(name, allowed) or "; reports hold only those that affect results"
+        raise InputError(f"{rules.path}: environment has an unknown key, {name!r}{hint}")
+
+
+def enforce(report: Report, rules: Rules) -> Report:
+    """The report, with a finding for each rule that it breaks, and the rules' severities."""
+    validate(rules)
+    checks = (_versions, _digests, _environment, _policies)
+    broken = [finding for check in checks for finding in check(report, rules)]
+    findings = (
+        replace(finding, severity=rules.severity.get(finding.code, finding.severity))
+        for finding in (*report.findings, *broken)
+    )
+    return replace(report, findings=worst_first(findings))
+
+
+def with_drift(report: Report, changes: Sequence[Change], baseline: str) -> Report:
+    lines = [str(change) for change in changes if change.matters]
+    if not lines:
+        return report
+    more = [f"and {len(lines) - _DRIFT_SHOWN} more"] * (len(lines) > _DRIFT_SHOWN)
+    headline = f"{count(len(lines), 'difference')} from this report can change results:"
+    message = "\n".join([headline, *lines[:_DRIFT_SHOWN], *more])
+    remedy = "If that is meant, save a new report with -o."
+    drift = Finding("drift", message, baseline, None, Severity.ERROR, remedy)
+    return replace(report, findings=worst_first([drift, *report.findings]))
+
+
+def _broken(message: str, rules: Rules) -> Finding:
+    return Finding("rule-broken", message, rules.path, None, Severity.ERROR, "Mend it or the rule.")
+
+
+def _unchecked(what: str, rules: Rules, remedy: str) -> Finding:
+    message = f"{what} cannot be checked by this kind of audit"
+    return Finding("rule-unchecked", message, rules.path, remedy=remedy)
+
+
+def _absent(name: str, known: Values, report: Report, rules: Rules) -> Finding:
+    """One file of rules serves every audit, though none of them sees everything."""
+    if name.startswith("lib") and report.pid is None:
+        return _unchecked(f"the pin of {name}", rules, "Audit a running job, with --pid.")
+    listed = {os.path.basename(kernel.source) for kernel in rules.kernels}
+    if {name, name.rpartition(" ")[0]} & listed or (name in toolchain.NAMES and report.pid):
+        return _unchecked(f"the pin of {name}", rules, "Run a bare audit too.")
+    return _broken(f"{name} is pinned, but is not in this report{suggestion(name, known)}", rules)
+
+
+def _by_name(pairs: Iterable[tuple[str, str | None]]) -> Values:
+    known = Values()
+    for name, value in dict.fromkeys(pairs):
+        known.setdefault(name, []).append(value)
+    return known
+
+
+def _versions(report: Report, rules: Rules) -> Iterator[Finding]:
+    runtime, compilers = report.runtime, report.compilers + report.other_compilers
+    pairs = [
+        *((compiler.name, compiler.version.partition(" ")[0]) for compiler in compilers),
+        *((library.name, library.version) for library in runtime.libraries),
+        *runtime.frameworks.items(),
+        ("python", runtime.host.python),
+    ]
+    if driver := runtime.driver:
+        pairs += [("driver", driver.kernel_module), ("cuda", "{}.{}".format(*driver.api))]
+    known = _by_name(pairs)
+    for name, pin in rules.versions.items():
+        if name not in known:
+            yield _absent(name, known, report, rules)
+        for version in known.get(name, ()):
+            if not (version and _satisfies(version, pin)):
+                yield _broken(f"{name} is {version or 'unknown'}, but the rule is {pin}", rules)
+
+
+def _satisfies(version: str, pin: str) -> bool:
+    try:
+        return specifier(pin).contains(version)
+    except ValueError:  # not a version that pip could read
+        return False
+
+
+def _digests(report: Report, rules: Rules) -> Iterator[Finding]:
+    known = _by_name(
+        [
+            ("identity", report.digest),
+            *((library.name, library.sha256) for library in report.runtime.libraries),
+            *((part.name, part.sha256) for compiler in report.compilers for part in compiler.parts),
+            *((source.name, source.artifact) for source in report.built),
+            *((f"{source.name} {source.arch}", source.artifact) for source in report.built),
+        ]
+    )
+    for name, pin in rules.digests.items():
+        if name not in known:
+            yield _absent(name, known, report, rules)
+        for sha256 in known.get(name, ()):
+            if sha256 != pin.lower():
+                yield _broken(f"{name} is {sha256 or 'unknown'}, but the rule is {pin}", rules)
+
+
+def _environment(report: Report, rules: Rules) -> Iterator[Finding]:
+    variables = {**report.runtime.environment, **report.runtime.placement}
+    for name, wanted in rules.environment.items():
+        value = variables.get(name)
+        if isinstance(wanted, bool):
+            holds, rule = wanted == (value is not None), "set" if wanted else "unset"
+        else:
+            holds, rule = value == str(wanted), str(wanted)
+        if not holds:
+            yield _broken(f"{name} is {spell(value, 'unset')}, but must be {rule}", rules)
+
+
+def _policies(report: Report, rules: Rules) -> Iterator[Finding]:
+    if not (live := report.runtime.live):
+        if rules.policies:
+            remedy = "Save identity.audit.report() in the program, and audit that with --from."
+            yield _unchecked("the rules on policies", rules, remedy)
+        return
+    known = {f"{p.name}.{name}": value for p in live.policies for name, value in p.fields.items()}
+    for name, wanted in rules.policies.items():
+        if name not in known:
+            yield _broken(f"no policy has the setting {name}{suggestion(name, known)}", rules)
+        elif (value := known[name]) != wanted:
+            yield _broken(f"{name} is {spell(value, 'unset')}, but must be {spell(wanted)}", rules)

@@ -1,0 +1,122 @@
+"""What ranks compare: the identity of a process, flattened into named facts."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from identity import device, policies
+from identity.audit import gather
+from identity.audit.model import Library, Runtime
+from identity.cache import outcomes
+from identity.errors import InputError
+from identity.policies.declared import TORCH
+from identity.records import incidental, is_record, or_unknown, record
+from identity.records.declaration import Role, roles
+from identity.records.framing import frame_value
+
+if TYPE_CHECKING:
+    from identity.graph.launches import LaunchSet
+
+_WIDTH = 80
+
+
+@record("identity.fact")
+class Fact:
+    value: str | None = or_unknown()  # a digest
+    shown: str = incidental()
+
+
+Facts = Mapping[str, Fact]
+Named = Iterator[tuple[str, Fact]]
+
+
+def of_this_process(
+    values: Mapping[str, Any], launches: "Mapping[str, LaunchSet]", ordinal: int | None
+) -> Named:
+    """`ordinal` is this rank's GPU; without one, every model that it sees counts."""
+    runtime = gather.runtime()
+    yield from of_runtime(
+        runtime, runtime.devices if ordinal is None else [device.describe(ordinal)]
+    )
+    for policy in policies.live(ordinal):
+        yield from _flatten(f"policy {policy.name}", _record_of(policy.name, ordinal))
+    for name, digests in sorted(outcomes.served().items()):
+        yield f"artifact {name}", _fact(digests, " and ".join(f"{d:.12}" for d in digests))
+    for name, launch_set in _named(launches, "launches"):
+        yield from _launches(f"launches {name}", launch_set)
+    for name, value in _named(values, "values"):
+        yield from _flatten(f"value {name}", value)
+
+
+def of_runtime(runtime: Runtime, devices: Iterable[device.Device]) -> Named:
+    copies: dict[str, list[Library]] = defaultdict(list)
+    for library in runtime.libraries:
+        # The driver loads its own helpers as it needs them, so a rank that compiled has more of
+        # them than one that hit the cache. The driver's identity stands for them all.
+        if library.name != "libcuda" and not library.name.startswith("libnvidia-"):
+            copies[library.name].append(library)
+    for name, found in copies.items():
+        shown = " and ".join(copy.version or "of no known version" for copy in found)
+        contents = sorted({copy.sha256 or "" for copy in found})
+        yield name, _fact(contents, shown) if all(contents) else Fact(None, shown)
+    if driver := runtime.driver:
+        shown = "{} for CUDA {}.{}".format(driver.kernel_module or "?", *driver.api)
+        yield "driver", _fact(driver, shown) if driver.libcuda else Fact(None, shown)
+    if models := {_fact(model).value: model for model in devices}:
+        names = sorted(
+            f"{m.name} ({m.multiprocessors} SMs, {m.memory >> 20} MiB)" for m in models.values()
+        )
+        yield "device", _fact(sorted(map(str, models)), " and ".join(names))
+    host = {"machine": runtime.host.machine, "python": runtime.host.python}
+    for name, text in {**runtime.frameworks, **host, **runtime.environment}.items():
+        yield name, _fact(text, text)
+
+
+def _record_of(policy: str, ordinal: int | None) -> object:
+    from identity.policies.numerics import TorchNumerics
+
+    return TorchNumerics.current() if policy == TORCH else policies.get(policy, ordinal)
+
+
+def _launches(title: str, launch_set: "LaunchSet") -> Named:
+    from identity.graph.launches import LaunchSet, brief
+
+    if not isinstance(launch_set, LaunchSet):
+        raise InputError(f"{title} is a {type(launch_set).__name__}; pass graph.launches")
+    yield title, Fact(launch_set.digest, f"{len(launch_set)} nodes")
+    by_name = defaultdict(list)
+    for kernel in launch_set.kernels:
+        by_name[brief(kernel.symbol, _WIDTH)].append(kernel)
+    for name, kernels in by_name.items():
+        yield f"{title} {name}", _fact(kernels, f"{len(kernels)} times")
+
+
+def _named(given: Mapping[str, Any], argument: str) -> Iterable[tuple[str, Any]]:
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise InputError(f"{argument} should be {{name: value}}, not {given!r:.60}")
+    return given.items()
+
+
+def _flatten(name: str, value: Any) -> Named:
+    if is_record(value):
+        yield name, _fact(value.__domain__, value.__domain__)
+        for field, role in roles(type(value)).items():
+            if role is Role.OR_UNKNOWN and getattr(value, field) is None:
+                yield f"{name}.{field}", Fact(None, "unknown")
+            elif role is not Role.INCIDENTAL:
+                yield from _flatten(f"{name}.{field}", getattr(value, field))
+    elif isinstance(value, Mapping) and value:
+        # Tuning tables are often keyed by shape. Brackets keep {"a.b": 1} from {"a": {"b": 1}}.
+        for key, item in value.items():
+            plain = isinstance(key, str) and key.isidentifier()
+            yield from _flatten(f"{name}.{key}" if plain else f"{name}[{key!r}]", item)
+    else:
+        try:
+            yield name, _fact(value)
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from None
+
+
+def _fact(value: object, shown: str | None = None) -> Fact:
+    return Fact(hashlib.sha256(frame_value(value)).hexdigest(), f"{shown or repr(value):.{_WIDTH}}")

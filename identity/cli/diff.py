@@ -1,0 +1,73 @@
+"""`identity diff`"""
+
+from pathlib import Path
+
+import click
+
+from identity.audit import comparison, cubins, document
+from identity.cli import flags
+from identity.cli.outputs import check_outputs
+from identity.cli.terminal import print_json, print_table, say
+from identity.cli.views import layout, page
+from identity.cli.views.text import heading, show_differences
+from identity.errors import InputError
+
+_FILE = click.Path(path_type=Path, dir_okay=False)
+
+
+@click.command("diff")
+@click.argument("files", nargs=-1, required=True, type=_FILE, metavar="A B [C]...")
+@flags.as_json
+@click.option("--html", type=_FILE, help="Save the differences as a page.")
+def command(files: tuple[Path, ...], as_json: bool, html: Path | None) -> None:
+    """Say what differs between reports, or between two cubins.
+
+    Exit status 1 if the cubins differ, or the reports in what can change results.
+    """
+    if len(files) < 2:
+        raise click.UsageError("Give two files or more.")
+    check_outputs([html], files)
+    contents: dict[str, bytes] = {}
+    for position, path in enumerate(files, 1):
+        contents[f"{path} ({position})" if str(path) in contents else str(path)] = (
+            document.contents(path)
+        )
+    binaries = sum(data.startswith(cubins.MAGIC) for data in contents.values())
+    if binaries and not binaries == len(files) == 2:
+        raise InputError("a cubin can be compared only with one other cubin")
+    same = (_cubins if binaries else _reports)(contents, as_json, html)
+    raise SystemExit(0 if same else 1)
+
+
+def _reports(contents: dict[str, bytes], as_json: bool, html: Path | None) -> bool:
+    reports = {name: document.from_bytes(data, name) for name, data in contents.items()}
+    result = comparison.group(reports)
+    if html:
+        html.write_text(page.of_comparison(result, reports), "utf-8")
+    if as_json:
+        print_json(result)
+        return result.same
+    if len(reports) > 2:
+        groups = layout.groups(result)
+        print_table(groups.rows, groups.header)
+        say()
+    for before, after, changes in layout.pairs(result):
+        if changes:
+            heading(f"{before} -> {after}")
+            say()
+            show_differences(layout.differences(changes, before, after))
+    say(result.verdict)
+    return result.same
+
+
+def _cubins(contents: dict[str, bytes], as_json: bool, html: Path | None) -> bool:
+    before, after = contents
+    result = cubins.compare(contents[before], contents[after], (before, after))
+    if html:
+        html.write_text(page.of_cubins(result, before, after), "utf-8")
+    if as_json:
+        print_json(result)
+    else:
+        show_differences(layout.differences(result.changes, before, after))
+        say(result.verdict)
+    return result.same

@@ -1,0 +1,1 @@
+"""Reports and their differences, laid out for a terminal or a page."""

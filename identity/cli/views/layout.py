@@ -1,0 +1,163 @@
+"""A report as titled tables of plain text, for the terminal and the page alike."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from identity.audit.changes import Change, count, some, spell
+from identity.audit.comparison import Comparison
+from identity.audit.model import Live, Report, Runtime, Source, StoreHealth
+from identity.cli.terminal import size
+from identity.headers.manifest import locate
+from identity.toolchain.job import Compiler
+
+Row = tuple[str, ...]
+
+
+class Section(NamedTuple):
+    title: str
+    rows: Sequence[Row]
+    header: Row = ()
+
+
+def sections(report: Report) -> list[Section]:
+    runtime = report.runtime
+    libraries = [
+        (lib.name, lib.version or "", lib.package or "", short(lib.sha256), lib.path)
+        for lib in runtime.libraries
+    ]
+    compilers = [row for compiler in report.compilers for row in _compiler(compiler)]
+    compilers += [_unused(compiler) for compiler in report.other_compilers]
+    everything = [
+        *(Section(f"Source {s.path}", list(_source(s))) for s in report.sources),
+        *(_live(runtime.live) if runtime.live else ()),
+        Section("Machine", list(_machine(runtime, report.pid))),
+        Section("Compilers", compilers),
+        Section("Libraries", libraries, ("name", "version", "package", "sha256", "path")),
+        Section("Frameworks", list(runtime.frameworks.items())),
+        Section("Environment", [*runtime.environment.items(), *runtime.placement.items()]),
+        Section("Store", list(_store(report.store)) if report.store else []),
+    ]
+    return [section for section in everything if section.rows]
+
+
+def differences(changes: Sequence[Change], before: str, after: str) -> list[Section]:
+    def section(title: str, matters: bool, unknown: bool) -> Section:
+        chosen = (c for c in changes if (c.matters, c.matters and c.unknown) == (matters, unknown))
+        rows = [(c.area, c.subject, c.before, c.after) for c in chosen]
+        return Section(title, rows, ("", "", before, after))
+
+    everything = [
+        section("Can change results", True, False),
+        section("Unknown", True, True),
+        section("Cannot change results", False, False),
+    ]
+    return [section for section in everything if section.rows]
+
+
+def short(sha256: str | None) -> str:
+    return sha256[:12] if sha256 else "unknown"
+
+
+def _machine(runtime: Runtime, pid: int | None) -> Iterator[Row]:
+    host = runtime.host
+    python = f", Python {host.python}" if host.python else ""
+    yield "host", f"{host.name}: {host.system}, {host.machine}{python}"
+    if pid:
+        yield "process", f"{pid}{'' if runtime.live else ', seen from outside'}"
+    if driver := runtime.driver:
+        versions = "CUDA {}.{}, kernel module {}".format(
+            *driver.api, driver.kernel_module or "not shown"
+        )
+        yield "driver", f"{versions}, libcuda {short(driver.libcuda)}"
+    else:
+        yield "driver", "absent"
+    for ordinal, gpu in enumerate(runtime.devices):
+        traits = f"{gpu.arch}, {gpu.multiprocessors} multiprocessors, {size(gpu.memory)}"
+        yield f"device {ordinal}", f"{gpu.name}: {traits}, {gpu.uuid}"
+    if not runtime.devices:
+        yield "devices", "none"
+
+
+def _compiler(compiler: Compiler) -> Iterator[Row]:
+    yield compiler.name, f"{compiler.version}, found by {compiler.found_by}"
+    for part in compiler.parts:
+        yield f"  {part.name}", f"{short(part.sha256)}  {part.path or ''}"
+    for name, value in compiler.environment.items():
+        yield f"  {name}", value
+
+
+def _unused(compiler: Compiler) -> Row:
+    where = f" at {compiler.parts[0].path}" if compiler.parts else ""
+    return compiler.name, f"{compiler.version}, not used; found by {compiler.found_by}{where}"
+
+
+def _live(live: Live) -> Iterator[Section]:
+    for policy in live.policies:
+        rows = [(name, spell(value, "not set")) for name, value in policy.fields.items()]
+        yield Section(f"Policy {policy.name}", rows)
+    for artifact in live.artifacts:
+        yield Section(f"Loaded {artifact.path}", list(_source(artifact)))
+    graphs = [
+        (str(number), graph.place, str(len(graph.launches)), short(graph.launches.digest))
+        for number, graph in enumerate(live.graphs, 1)
+    ]
+    yield Section("Guarded graphs", graphs, ("graph", "captured at", "nodes", "digest"))
+
+
+def _source(source: Source) -> Iterator[Row]:
+    if source.compiler:
+        target = f"{source.kind} for {source.arch} by {source.compiler}"
+        yield "build", " ".join((target, *source.options))
+    if not source.artifact:
+        yield "artifact", "none: it does not compile"
+        return
+    origin = "compiled" if source.origin == "compiled" else f"from the cache ({source.origin})"
+    yield "artifact", f"{short(source.artifact)}, {size(source.size)}, {origin}"
+    yield "key", short(source.key) if source.key else "none: it may not be cached"
+    if not (manifest := source.manifest):
+        return
+    headers, absent = count(len(manifest.files), "header"), count(len(manifest.absent), "path")
+    yield "manifest", f"{headers} read, {absent} that must stay absent"
+    for root, folder in enumerate(source.roots):
+        names = [name for name in manifest.files if name.startswith(f"{root}:")]
+        if len(names) > 5:
+            yield "", f"{count(len(names), 'header')} in {folder or os.curdir}"
+        else:
+            yield from (("", f"{manifest.files[n]:.12}  {locate(n, source.roots)}") for n in names)
+    if source.reproduced is not None:
+        yield "rebuild", "the same bytes" if source.reproduced else "not reproduced"
+    if source.findings:
+        yield "findings", ", ".join(dict.fromkeys(finding.code for finding in source.findings))
+
+
+def _store(store: StoreHealth) -> Iterator[Row]:
+    if store.path is None:
+        yield "state", "turned off"
+        return
+    yield "path", store.path
+    if store.problem:
+        yield "state", f"refused: {store.problem}"
+        return
+    cap = f" of {size(store.cap)}" if store.cap else ""
+    yield "state", f"private, {'writable' if store.writable else 'read-only'}"
+    yield "size", f"{size(store.bytes)}{cap}, {size(store.free_bytes)} free"
+    faults = f"{store.damaged} damaged, {count(store.io_errors, 'I/O error')}"
+    yield "so far", f"{count(store.hits, 'hit')}, {count(store.misses, 'miss', 'misses')}, {faults}"
+
+
+def groups(comparison: Comparison) -> Section:
+    rows = [
+        (short(group.identity), str(len(group.members)), some(list(group.members)))
+        for group in comparison.groups
+    ]
+    return Section("Groups", rows, ("identity", "reports", "names"))
+
+
+def pairs(comparison: Comparison) -> Iterator[tuple[str, str, Sequence[Change]]]:
+    """The reports that were compared, by name, with what differs."""
+    usual, *others = comparison.groups
+    if not others:
+        yield usual.members[0], usual.members[1], usual.changes
+    for group in others:
+        yield usual.members[0], group.members[0], group.changes

@@ -1,0 +1,60 @@
+"""Reports and differences in a terminal."""
+
+import textwrap
+from collections.abc import Iterable
+
+import click
+
+from identity.audit.changes import count
+from identity.audit.model import Report
+from identity.cli.terminal import print_table, printable
+from identity.cli.views import layout
+from identity.findings import Severity
+
+_COLOURS = {Severity.ERROR: "red", Severity.WARNING: "yellow", Severity.INFO: "blue"}
+
+
+def show_report(report: Report) -> None:
+    """Findings come last, where the cursor stops."""
+    for section in layout.sections(report):
+        heading(section.title)
+        rows = [("", *map(_line, row)) for row in section.rows]
+        print_table(rows, section.header and ("", *section.header))
+        click.echo()
+    if report.findings:
+        heading("Findings")
+    for finding in report.findings:
+        severity = click.style(finding.severity, fg=_COLOURS[finding.severity], bold=True)
+        place = ":".join(str(part) for part in (finding.file, finding.line) if part)
+        click.echo(f"  {severity} [{_line(finding.code)}] {_line(place)}".rstrip())
+        click.echo(textwrap.indent(printable(f"{finding.message}\n{finding.remedy}"), "    "))
+    click.echo("\n" * bool(report.findings) + f"identity {report.digest}")
+    click.echo(tally(report))
+
+
+def show_differences(sections: Iterable[layout.Section]) -> None:
+    for section in sections:
+        heading(section.title)
+        for area, subject, before, after in (map(_line, row) for row in section.rows):
+            label = f"  {area:9} {subject}".rstrip()
+            if len(label + before + after) < 94:
+                click.echo(f"{label}: {before} -> {after}")
+            else:
+                click.echo(f"{label}:\n{'':14}   {before}\n{'':14}-> {after}")
+        click.echo()
+
+
+def heading(text: str) -> None:
+    click.secho(_line(text), bold=True)
+
+
+def tally(report: Report) -> str:
+    severities = [finding.severity for finding in report.findings]
+    words = {Severity.ERROR: "error", Severity.WARNING: "warning", Severity.INFO: "note"}
+    parts = [count(severities.count(s), word) for s, word in words.items() if s in severities]
+    return f"{', '.join(parts) or 'No findings'}."
+
+
+def _line(text: str) -> str:
+    """A file's name cannot start a line of its own."""
+    return printable(text).replace("\n", "\\n")
