@@ -18,7 +18,7 @@ from identity.headers.refusal import MAX_INCLUDE_DEPTH, Budget, Refusal
 from identity.headers.search import Header, Search
 from identity.headers.watch import Watch
 
-_MAX_FINDINGS = 20
+_MAX_CLOCKS = 20  # uses of a clock that are reported
 _LOOKUP_STEPS = 20
 _HEADER_NAME = re.compile(r'\s*(<[^>\0\\]+>|"[^"\0\\]+")')
 _MACRO_STACK = re.compile(r'\s*(push|pop)_macro\s*\(\s*"(\w+)"')
@@ -38,7 +38,7 @@ class Analyser:
         self._expander = Expander(dialect, self._lexer, self._budget, self._note, self._probe)
         self._macros = self._expander.macros
         pragmas = PRAGMAS if Feature.PUSH_MACRO in dialect.features else ["once"]
-        self._watch = Watch([*CLOCKS, *PATHS, *pragmas], self._budget)
+        self._watch = Watch([*CLOCKS, *PATHS, *PROBES, *pragmas], self._budget)
         self._passages = Passages(self._lexer, self._watch)
         self._sources: dict[bytes, Source] = {}
         self._once: dict[Hashable, bytes] = {}
@@ -46,7 +46,7 @@ class Analyser:
         self._truths: dict[str, bool] = {}
         self._dependents: defaultdict[str, list[str]] = defaultdict(list)  # name -> conditions
         self._effects = 0  # how many runs of text and changes to macros there have been
-        self._depth = 0
+        self._depth = self._clocks = 0
         self._header = Header("", b"", None, "")
         self._line = 0
         self._places: list[tuple[int, str, int]] = []  # tokens so far, file, line
@@ -235,7 +235,8 @@ class Analyser:
             for offset, text in self._lexer.lines(run.text)
         ]
         if not passage.exact:
-            self._places = [(0, lines[-1][0].path, lines[-1][1])]
+            header, line, _ = next(line for line in reversed(lines) if line[2].strip())
+            self._places = [(0, header.path, line)]
             raise Refusal(
                 "parentheses span a change of macros, or do not pair up, "
                 "in text that may reach __TIME__, __FILE__ or a pragma"
@@ -248,14 +249,17 @@ class Analyser:
         recent = ("", "")
         for token in filter(None, self._expander.expand(list(chain(*parts)))):
             if recent == ("_Pragma", "("):
-                self._pragma(token.partition('"')[2][:-1].replace('\\"', '"'))
+                text = token.partition('"')[2][:-1].replace('\\"', '"')
+                if not self._pragma(text):
+                    self._expander.expanded(self._lexer.tokens(text))
             recent = (recent[1], token)
         self._places = []
 
     def _note(self, name: str) -> None:
         if name in PATHS:
             self.uses_paths = True
-        elif len(self.findings) < _MAX_FINDINGS:
+        elif self._clocks < _MAX_CLOCKS:
+            self._clocks += 1
             file, line = self._place()
             message = f"{name} changes from one compile to the next"
             remedy = "Remove it, or pass the value that you want with -D."

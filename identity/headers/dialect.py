@@ -1,5 +1,6 @@
 """What a compiler's preprocessor knows before it reads a source. It is asked, not assumed."""
 
+import contextlib
 import enum
 import re
 from collections.abc import Callable, Sequence
@@ -94,7 +95,8 @@ class Dialect:
         usual = [text for text in _usual() if text.partition("(")[0] in self.computed]
         usual += ["#if ( '\\xff' > 0 )", "#if 0x7fffffffffffffffL < 0xffffffffffffffffUL"]
         if questions := [text for text in usual if text not in self._answers]:
-            self._ask(questions)
+            with contextlib.suppress(Refusal):
+                self._ask(questions)
 
     def _ask(self, questions: Sequence[str]) -> None:
         lines = []

@@ -23,7 +23,8 @@ _CHARACTER = _STRING.replace('"', "'")
 _SPECIAL = re.compile(rf"//[^\n]*|/\*|{_STRING}|{_CHARACTER}")
 _LITERAL = re.compile(f"{_STRING}|{_CHARACTER}")
 _SEPARATOR = re.compile(r"'(?<=[\w.]')\w")  # as in 1'000, though L'a' looks the same
-_QUOTED_PRAGMA = re.compile(rf'"\s*({"|".join(PRAGMAS)})\b')
+# What _Pragma can be given that steers the preprocessor, or has its macros expanded.
+_QUOTED_PRAGMA = re.compile(rf'"\s*((?:{"|".join(PRAGMAS)}|unroll|nv_abi|message)\b[^"\n]*)')
 _RAW_OPENING = re.compile(r'"([^\s()\\]{0,16})\(')
 _RAW_PREFIXES = frozenset({"R", "u8R", "uR", "UR", "LR"})
 _SPLIT_RAW_ENDING = re.compile(r'\)(?:[^\s()\\"]|\\[ \t]*\n){0,64}"')
@@ -61,7 +62,7 @@ class Lexer:
         self.word = re.compile(f"{letter}+", re.ASCII)
         self._token = re.compile(
             rf"\s+|((?:u8|[uUL])?(?:R?{_STRING}|{_CHARACTER})"
-            rf"|\.?\d(?:[eEpP][+-](?=\d)|{letter}|\.{separator})*|{letter}+"
+            rf"|\.?\d(?:{letter}+|(?<=[eEpP])[+-](?=\d)|\.{separator})*|{letter}+"
             r"|%:%:|%:|\#\#|\.\.\.|&&|\|\||<<|>>|\+\+|--|::|[<>=!]=|.)",
             re.ASCII,
         )
@@ -86,7 +87,7 @@ class Lexer:
         """Clean text less its literals, whose words cannot be pasted. `_Pragma` can obey a few."""
         if '"' not in text and "'" not in text:
             return text
-        pragmas = " ".join(_QUOTED_PRAGMA.findall(text))
+        pragmas = " ".join(self.word.findall(" ".join(_QUOTED_PRAGMA.findall(text))))
         if _SEPARATOR.search(text):
             kept = (token for token in self.tokens(text) if '"' not in token and "'" not in token)
             return " ".join([*kept, pragmas])
@@ -134,6 +135,8 @@ class Lexer:
 
     def clean(self, text: str) -> str:
         lone_cr = "\n" if Feature.LONE_CR_ENDS_LINE in self._features else " "
+        if lone_cr == " " and "\r\r" in text:
+            text = re.sub(r"(?<!\r)\r+\n", "\n", text)
         text = text.replace("\r\n", "\n").replace("\r", lone_cr)
         text = text.replace("\f", " ").replace("\v", " ").replace("\0", " ")
         if Feature.TRIGRAPHS in self._features and "??" in text:
@@ -142,7 +145,7 @@ class Lexer:
         return self._without_comments(self._spliced(text), text)
 
     def _spliced(self, text: str) -> str:
-        self._budget.spend(text.count("\\") // 4)
+        self._budget.spend(text.count("\\"))
         splice = r"\\[ \t]*\n" if Feature.SPACE_BEFORE_SPLICE in self._features else r"\\\n"
         first, *others = re.split(splice, text + "\n")
         parts, owed = [first], 0
@@ -172,7 +175,7 @@ class Lexer:
                 if lines and _HASH.match(text, position) and _follows_code(text, start):
                     raise malformed("compilers disagree on a # that follows code and a comment")
             elif found[0] == "/":
-                before = max(scanned, start - 4096)  # no path is longer
+                before = max(scanned, start - 512)
                 if text[start - 1] not in " \n" and _OPEN_HEADER_NAME.search(text, before, start):
                     position = start + 2
                     continue

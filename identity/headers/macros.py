@@ -123,7 +123,8 @@ class Expander:
                 stack.append(_End(token))
                 stack += reversed(replacement)
 
-    def _expanded(self, tokens: list[str]) -> list[str]:
+    def expanded(self, tokens: list[str]) -> list[str]:
+        """These tokens by themselves, in the course of an `expand`."""
         self._budget.spend(len(tokens))
         return list(self._expand(tokens[::-1]))
 
@@ -181,7 +182,7 @@ class Expander:
     ) -> list[str]:
         def expansion(parameter: str) -> list[str]:
             if parameter not in expanded:
-                expanded[parameter] = self._expanded(arguments[parameter])
+                expanded[parameter] = self.expanded(arguments[parameter])
             return expanded[parameter]
 
         self._budget.spend(len(body) + 2)
@@ -265,7 +266,7 @@ class Expander:
         if name in PROBES and not is_header_name:
             readings.clear()
         if not is_header_name or self._active or stack is not self._input:
-            readings.add(spelling(self._expanded(operand)))
+            readings.add(spelling(self.expanded(operand)))
         values = {
             self._probe(name, text) if name in PROBES else self.ask(f"{name}({text})")
             for text in sorted(readings)

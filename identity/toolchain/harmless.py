@@ -59,6 +59,8 @@ _PTXAS = _names(
     suppress-async-bulk-multicast-advisory-warning suppress-sparse-mma-advisory-info
     """
 )
+_FOR_PTXAS = ("Xptxas", "ptxas-options")
+_FOR_HOST = ("Xcompiler", "compiler-options")
 # For the host preprocessor: warnings (but not -Wp,), and what only predefines a macro.
 _HOST = re.compile(r"-(W[\w=+-]+|w|O\w?|g\d?|fPI[CE]|fpi[ce]|fvisibility=\w+|fno-strict-aliasing)")
 
@@ -84,16 +86,16 @@ def _others(options: Sequence[str], harmless: frozenset[str]) -> Iterator[str]:
         name, value = match.groups() if match else ("", "")
         if name not in harmless and f"{name}=" not in harmless and re.match(r"-[DUO].", option):
             name, value = option[1], option[2:]
-        if not value and rest and (f"{name}=" in harmless or not rest[-1].startswith("-")):
+        if not value and rest and (name in _FOR_PTXAS + _FOR_HOST or rest[-1][0] != "-"):
             value = rest.pop()
             if f"{name}=" not in harmless:
                 name, option = "", f"{option} {value}"
         values = re.findall(r"[^\s,]+", value)
         if name not in harmless and f"{name}=" not in harmless:
             yield option
-        elif name in ("Xptxas", "ptxas-options"):
+        elif name in _FOR_PTXAS:
             passed_on += values
-        elif name in ("Xcompiler", "compiler-options"):
+        elif name in _FOR_HOST:
             yield from (f"-Xcompiler {text}" for text in values if not _HOST.fullmatch(text))
     if passed_on:
         yield from (f"-Xptxas {option}" for option in _others(passed_on, _PTXAS))

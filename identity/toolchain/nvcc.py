@@ -51,7 +51,9 @@ class Nvcc:
     def __init__(self, found: discovery.Found, hashes: FileHashes) -> None:
         self._path = found.path
         keyed = programs.environment(_VARIABLES)
-        self.environment = dict(keyed)
+        # nvcc adds to this path, and were it empty, would load libraries from the working folder.
+        libraries = settings.text("LD_LIBRARY_PATH") or os.path.dirname(found.path)
+        self.environment = {**keyed, "LD_LIBRARY_PATH": libraries}
         version = programs.version_of(found.path, oldest=(12, 9))  # the first with --frandom-seed
         listed = programs.output_of([found.path, "--list-gpu-code"], {})
         self._architectures = tuple(sorted(set(map(int, re.findall(r"sm_(\d+)", listed)))))
@@ -108,6 +110,7 @@ class Nvcc:
             texts = memory_folder(folder)
             for name, text in job.headers.items():
                 _write(texts, name, name, text)
+            options.append(f'-Xcicc=--orig_src_file_name="{source}"')  # the name in debug data
             source = _write(texts, job.name, source, job.source)
             options = [f"-I{texts}", f'-Xcompiler=-iquote,"{job.roots[0] or "."}"', *options]
         return [

@@ -1,5 +1,7 @@
 """NVRTC: CUDA C++ to cubin, PTX or LTO-IR, inside this process."""
 
+import codecs
+import contextlib
 import glob
 import os
 import re
@@ -9,21 +11,25 @@ from identity import libraries, settings
 from identity.artifacts import Kind
 from identity.errors import CompileError, InputError, ToolchainError
 from identity.files import FileHashes
-from identity.headers.manifest import Reader
+from identity.findings import Finding
+from identity.headers.manifest import Reader, Unreadable, read_file
 from identity.toolchain import discovery
 from identity.toolchain.job import Analysis, Compiler, Job, Output
 from identity.toolchain.libnvrtc import Library
 
 _OVERRIDE = "IDENTITY_NVRTC"
+# Not documented, but each changes the machine code. NVRTC may read them once, or every time.
+_VARIABLES = ("NV_NVVM_VERSION", "FINALIZER_USE_LEGACY_ELF_BUILDER")
 _OLDEST = (12, 9)  # the first with --frandom-seed and --no-cache
 _TRACES_HEADERS = (13, 0)
 _BUILT_IN_HEADER = "__nv_nvrtc_builtin_header.h"
 
+_at_first = tuple(map(settings.text, _VARIABLES))
 _opened: dict[tuple[str | None, ...], "Nvrtc"] = {}
 
 
 def open_toolchain(hashes: FileHashes) -> "Nvrtc":
-    choice = tuple(map(settings.text, (_OVERRIDE, *discovery.VARIABLES)))
+    choice = tuple(map(settings.text, (_OVERRIDE, *discovery.VARIABLES, *_VARIABLES)))
     if choice not in _opened:
         patterns = ("lib/libnvrtc.so.1[0-9]", "lib64/libnvrtc.so.1[0-9]")
         package = "the cu13 or cu12 extra of kernel-identity"
@@ -63,7 +69,8 @@ class Nvrtc:
             )
             for name, file in self.library.files().items()
         )
-        self.compiler = Compiler("nvrtc", parts, {}, version, found.reason)
+        environment = {name: value for name in _VARIABLES if (value := settings.text(name))}
+        self.compiler = Compiler("nvrtc", parts, environment, version, found.reason)
         self._architectures = self.library.architectures()
 
     @cached_property
@@ -76,6 +83,10 @@ class Nvrtc:
     def analyse(self, job: Job, reader: Reader) -> Analysis:
         from identity.toolchain import nvrtc_analysis  # a hit does not pay for importing it
 
+        if tuple(map(self.compiler.environment.get, _VARIABLES)) != _at_first:
+            message = f"{' or '.join(_VARIABLES)} changed after NVRTC was loaded"
+            finding = Finding("unknown-compiler", message, remedy="Restart the process.")
+            return Analysis((finding,), uses_paths=False)
         return nvrtc_analysis.analyse(self.library, job, reader, len(self.include_dirs))
 
     def compile(self, job: Job) -> Output:
@@ -95,7 +106,8 @@ class Nvrtc:
             if traced:
                 options.append(f"--fdevice-time-trace={scratch}/trace")
             if not program.compile(options, job.names):
-                raise CompileError(f"{name} does not compile for {job.arch}:", program.log())
+                log = program.log()
+                raise CompileError(f"{name} does not compile for {job.arch}{_hint(log)}:", log)
             data = program.get(job.kind.upper())
             if not data:
                 raise InputError(f"with the options {' '.join(job.options)} there is no {job.kind}")
@@ -105,6 +117,15 @@ class Nvrtc:
                 symbols={expression: program.symbol(expression) for expression in job.names},
                 read=_headers_read(f"{scratch}/trace.json", job) if traced else None,
             )
+
+
+def _hint(log: str) -> str:
+    """NVRTC calls a byte-order mark an unrecognized token, and prints nothing to see."""
+    for path in re.findall(r"^(.*)\(1\): error.*unrecognized token", log, re.MULTILINE):
+        with contextlib.suppress(Unreadable):
+            if (seen := read_file(path)) and seen.data.startswith(codecs.BOM_UTF8):
+                return f", as {path} starts with a byte-order mark; save it without one"
+    return ""
 
 
 def _options(job: Job) -> list[str]:

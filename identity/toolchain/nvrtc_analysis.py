@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import tempfile
 import threading
 from functools import lru_cache, partial
@@ -63,7 +64,7 @@ def prepare(library: Library, job: Job) -> None:
 
 
 def _dialect_of(library: Library, job: Job) -> Dialect:
-    options = take(job.options, *_PRE_INCLUDE, "-Werror", "--warning-as-error", "--diag-error")[1]
+    options = take(job.options, *_PRE_INCLUDE)[1]
     lto = ("-dlto",) * (job.kind is Kind.LTOIR)
     with _lock:
         return _dialect(library, (f"--gpu-architecture={job.arch}", *options, *lto))
@@ -85,7 +86,7 @@ def _answers(library: Library, options: tuple[str, ...]) -> dict[str, int]:
 
 def _preprocess(library: Library, options: tuple[str, ...], text: str) -> str:
     output, log = _front_end(library, options, "-E", text)
-    if "error" in log:
+    if re.search(r"\berror( #\S+)?:", log):
         raise Refusal(f"NVRTC rejects this condition: {log.strip().splitlines()[0]}")
     return output
 

@@ -1,0 +1,39 @@
+"""The libraries that kernels really use are cacheable, and stay so when they move."""
+
+import importlib.util
+import shutil
+
+import pytest
+
+import identity
+from tests.headers.support import analyse, tools, write
+from tests.support import KERNEL
+
+LIBRARIES = [
+    *("cuda_fp16.h", "cuda_bf16.h", "cuda_fp8.h", "mma.h", "cooperative_groups/reduce.h"),
+    *("cub/block/block_reduce.cuh", "cub/block/block_radix_sort.cuh"),
+    *("thrust/tuple.h", "thrust/iterator/counting_iterator.h"),
+    *("cuda/std/atomic", "cuda/std/complex", "cuda/barrier", "cuda/ptx"),
+]
+SOURCE = "".join(f"#include <{name}>\n" for name in ["cooperative_groups.h", *LIBRARIES])
+
+
+@pytest.mark.parametrize("compiler", ["nvrtc", "nvcc"])
+def test_the_toolkit_libraries_hit_from_a_moved_checkout(compiler, workdir):
+    tools(compiler)
+    write(workdir, {"one/k.cu": SOURCE + '#include "v.h"' + KERNEL, "one/v.h": "#define V 1"})
+    first = identity.compile(workdir / "one/k.cu", arch="sm_90", compiler=compiler)
+    shutil.move("one", "moved")
+    again = identity.compile(workdir / "moved/k.cu", arch="sm_90", compiler=compiler)
+    assert first.findings == ()
+    assert (again.key, again.origin == "compiled") == (first.key, False)
+
+
+def test_cute_is_analysed_without_a_finding():
+    if not (spec := importlib.util.find_spec("cutlass_library")):
+        pytest.skip("needs nvidia-cutlass")
+    (package,) = spec.submodule_search_locations
+    folders = [f"{package}/source/include"]
+    analysis, reader = analyse("#include <cute/tensor.hpp>", include_dirs=folders)
+    assert analysis == ((), False)
+    assert "1:cute/layout.hpp" in reader.manifest().files

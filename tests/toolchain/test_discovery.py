@@ -1,0 +1,68 @@
+import os
+import shutil
+
+import pytest
+
+import identity
+from identity.errors import ToolchainError
+from identity.toolchain import discovery, programs
+from tests.headers.support import tools
+from tests.support import build, finish, start
+
+
+@pytest.fixture
+def no_toolkit(monkeypatch):
+    for name in (*discovery.VARIABLES, "CONDA_PREFIX"):
+        monkeypatch.delenv(name, raising=False)
+
+
+def test_each_place_gives_way_to_the_one_before(workdir, monkeypatch, no_toolkit):
+    places = {
+        "PATH": ("path/bin", lambda: monkeypatch.setenv("PATH", str(workdir / "path/bin"))),
+        "pip wheel": ("site/nvidia/cu13/bin", lambda: monkeypatch.syspath_prepend("site")),
+        "CUDA_HOME": ("home/bin", lambda: monkeypatch.setenv("CUDA_HOME", "home")),
+        "CUDA_TOOLKIT_PATH": ("kit/bin", lambda: monkeypatch.setenv("CUDA_TOOLKIT_PATH", "kit")),
+        "IDENTITY_TOOL": ("own", lambda: monkeypatch.setenv("IDENTITY_TOOL", "own/tool")),
+    }
+    for reason, (folder, announce) in places.items():
+        (workdir / folder).mkdir(parents=True)
+        (workdir / folder / "tool").touch(0o755)
+        announce()
+        assert programs.find("tool", "IDENTITY_TOOL", "") == (f"{workdir}/{folder}/tool", reason)
+
+
+def test_a_failure_lists_where_it_looked(monkeypatch, no_toolkit):
+    monkeypatch.setenv("CUDA_HOME", "/no/toolkit")
+    with pytest.raises(ToolchainError, match=r"/no/toolkit \(CUDA_HOME\).*a-package"):
+        programs.find("no-such-tool", "IDENTITY_TOOL", "a-package")
+
+
+def test_an_override_that_is_wrong_is_not_passed_over(monkeypatch):
+    monkeypatch.setenv("IDENTITY_NVRTC", "/no/libnvrtc.so")
+    with pytest.raises(ToolchainError, match="IDENTITY_NVRTC"):
+        build()
+
+
+def test_switching_nvrtc_in_mid_process_changes_the_key(workdir):
+    library = tools().library.path
+    shutil.copy(library, copy := workdir / os.path.basename(library))
+    with open(copy, "ab") as file:
+        file.write(b"patched")
+    code = """
+        import os
+        first = build()
+        os.environ["IDENTITY_NVRTC"] = sys.argv[1]
+        second = build()
+        del os.environ["IDENTITY_NVRTC"]
+        print(second.origin, second.key not in (first.key, None), build().key == first.key)
+    """
+    assert finish(start(code, copy)) == "compiled True True"
+    copy.unlink()
+
+
+def test_a_variable_that_changes_nvrtcs_output_is_in_the_key(monkeypatch):
+    first = build(arch="sm_100", kind="cubin")
+    monkeypatch.setenv("NV_NVVM_VERSION", "nvvm70")
+    with pytest.warns(identity.IdentityWarning, match="changed after NVRTC was loaded"):
+        assert build(arch="sm_100", kind="cubin").key is None
+    assert finish(start("print(build(arch='sm_100', kind='cubin').digest)")) != first.digest

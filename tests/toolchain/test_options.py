@@ -1,0 +1,45 @@
+import pytest
+
+import identity
+from identity.toolchain import harmless
+from tests.support import build
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["-DA=--pch", "-D", "B", "-D C=1", "-UD", "--define-macro=E", "--std", "c++17"],
+        ["-Xptxas", "-v", "-Xptxas=-O3,--warn-on-spills", "--ptxas-options", "-dlcm=ca"],
+        ["--use_fast_math", "-ftz=true", "--device-as-default-execution-space", "-lineinfo", ""],
+    ],
+)
+def test_ordinary_options_are_cacheable(options):
+    assert harmless.untracked(options, harmless.NVRTC, "k.cu") == ()
+
+
+@pytest.mark.parametrize(
+    ("names", "options", "named"),
+    [
+        (harmless.NVRTC, ["--pch"], "--pch"),
+        (harmless.NVRTC, ["--use-pch", "a.pch"], "--use-pch a.pch"),
+        (harmless.NVRTC, ["--device-stack-protector", "-pch"], "-pch"),
+        (harmless.NVRTC, ["--time=times.csv"], "--time=times.csv"),
+        (harmless.NVRTC, ["--made-up"], "--made-up"),
+        (harmless.NVRTC, ["-Xptxas", "-v,-optf=more"], "-Xptxas -optf=more"),
+        (harmless.NVCC, ["-w", "other.cu"], "-w other.cu"),
+        (harmless.NVCC, ["-ccbin=/opt/gcc"], "-ccbin=/opt/gcc"),
+        (harmless.NVCC, ["-Xcompiler", "-Wall,-march=native"], "-Xcompiler -march=native"),
+        (harmless.TILEIRAS, ["-O2", "--apply-controls=a.acf"], "--apply-controls=a.acf"),
+    ],
+)
+def test_an_option_with_other_inputs_or_effects_is_named(names, options, named):
+    (finding,) = harmless.untracked(options, names, "k.cu")
+    assert f"the option {named} may" in finding.message
+
+
+def test_a_side_effect_happens_on_every_compile(workdir):
+    with pytest.warns(identity.IdentityWarning, match="untracked-option"):
+        build(options=["--time=times.csv"])
+    (workdir / "times.csv").unlink()
+    assert build(options=["--time=times.csv"]).key is None
+    assert (workdir / "times.csv").exists()
