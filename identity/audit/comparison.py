@@ -25,6 +25,7 @@ _AREAS = {
     "graphs": "graph",
     "kernels": "kernel",
     "placement": "variable",
+    "helpers": "library",
     "other_compilers": "unused compiler",
 }
 _RANK = list(_AREAS.values())

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
+from itertools import filterfalse
 
 from identity import toolchain
 from identity.audit import checks, environment, hardware, inside, mapped, packages, process, sources
@@ -86,7 +87,7 @@ def _observe(
     runtime = Runtime(
         live=live,
         environment=environment.pick(subject.environment, environment.AFFECT_RESULTS),
-        libraries=libraries,
+        libraries=tuple(filterfalse(mapped.is_helper, libraries)),
         frameworks=frameworks,
         driver=driver,
         devices=gpus.devices,
@@ -94,6 +95,7 @@ def _observe(
             system.machine, subject.python, system.nodename, f"{system.sysname} {system.release}"
         ),
         placement=environment.pick(subject.environment, environment.PLACEMENT),
+        helpers=tuple(filter(mapped.is_helper, libraries)),
     )
     return runtime, findings
 

@@ -20,6 +20,7 @@ _CUDA = re.compile(
     r"nv(rtc|JitLink|fatbin|vm|shmem|jpeg|infer|comp|ToolsExt)|torch_c(pu|uda)|c10_cuda|triton$|"
     r"transformer_engine)"
 )
+_HELPER = re.compile(r"lib(nvidia-|cupti|nvToolsExt)")
 _RESTART = "Restart the process."
 
 
@@ -45,6 +46,11 @@ def survey(
             findings += _shadowing(library, list(packages.installed(soname)), packages)
     found.sort(key=lambda library: (library.name, library.sha256 or "", library.path))
     return tuple(found), [*findings, *_duplicates(found)]
+
+
+def is_helper(library: Library) -> bool:
+    """A rank that compiled or logged has more of these than its twin, yet the same results."""
+    return bool(_HELPER.match(library.name))
 
 
 def _content(process: Process, file: Mapped, hashes: FileHashes) -> str | None:

@@ -87,6 +87,8 @@ class Runtime:
     devices: tuple[Device, ...]
     host: Host
     placement: Mapping[str, str] = incidental()  # variables that only say where things are
+    # Libraries that are loaded on demand, and either only observe or come with the driver.
+    helpers: tuple[Library, ...] = incidental(default=())
 
 
 @record("identity.store-health")

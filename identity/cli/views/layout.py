@@ -24,7 +24,7 @@ def sections(report: Report) -> list[Section]:
     runtime = report.runtime
     libraries = [
         (lib.name, lib.version or "", lib.package or "", short(lib.sha256), lib.path)
-        for lib in runtime.libraries
+        for lib in runtime.libraries + runtime.helpers
     ]
     compilers = [row for compiler in report.compilers for row in _compiler(compiler)]
     compilers += [_unused(compiler) for compiler in report.other_compilers]
