@@ -46,6 +46,7 @@ class Artifact:
     # What the key is the digest of, and the folders that its manifest refers to.
     inputs: CompileKey | None = attrs.field(default=None, repr=False)
     roots: tuple[str, ...] = attrs.field(default=(), repr=False)
+    toolkit_roots: int | None = attrs.field(default=None, repr=False)  # the last ones of `roots`
     _builder: "Callable[[Artifact], Artifact] | None" = attrs.field(default=None, repr=False)
 
     @cached_property
@@ -84,6 +85,7 @@ class _Metadata:
     symbols: Mapping[str, str]
     inputs: CompileKey | None
     roots: tuple[str, ...]
+    toolkit_roots: int | None = None
 
 
 def to_entry(artifact: Artifact) -> Entry:

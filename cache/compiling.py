@@ -1,4 +1,4 @@
-"""`compile`: from memory, else from the store, else from the compiler."""
+"""`compile`: from memory, the store or the remote, and else from the compiler."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -6,8 +6,8 @@ from typing import Any
 
 import attrs
 
-from identity import toolchain
-from identity.cache import lookup, outcomes, tally
+from identity import settings, toolchain
+from identity.cache import lookup, outcomes, tiers
 from identity.cache import store as stores
 from identity.cache.arguments import PathLike, make_job
 from identity.cache.artifact import Artifact, Origin
@@ -54,9 +54,15 @@ def compile(
         CompileError: The source does not compile.
         InputError: An argument is wrong.
         ToolchainError: The compiler is missing or broken.
-        UncacheableError, CacheMissError: Only with the strict and fail-on-miss settings.
+        UncacheableError, CacheMissError: With the strict, fail-on-miss and no-compiler settings.
     """
     store = stores.for_compiling() if cache else Store(None)
+    if settings.flag("IDENTITY_NO_COMPILER"):
+        from identity.cache import imported
+
+        absent = imported.Absent(compiler, arch)
+        job = make_job(absent, source, name, arch, kind, include_dirs, options, headers, names)
+        return imported.serve(store, job, absent.compiler, spell(revisions))
     tools = toolchain.select(compiler, store.hashes)
     job = make_job(tools, source, name, arch, kind, include_dirs, options, headers, names)
     return Compilation(store, tools, job, spell(revisions)).run(strict)
@@ -83,19 +89,17 @@ class Compilation:
     def run(self, strict: bool | None) -> Artifact:
         if artifact := self._from_memory():
             return artifact
-        self.store.reopen()
         request = self.request()
-        try:
-            if artifact := self._from_store(request):
-                return artifact
-            outcomes.allow_miss(self.store, self.job.name, lambda: self._explain(request))
-            with self.store.lock(digest(request)) as lock:
-                # Whoever held the lock has most likely compiled it.
-                artifact = self._from_store(request) or self._build(request, lock.release)
-        finally:
-            tally.settle(self.store)
-        outcomes.report_findings(artifact, strict)
-        return artifact
+        artifact = tiers.obtain(
+            self.store,
+            self.job.name,
+            digest(request),
+            find=lambda: self._from_store(request),
+            adopt=lambda entry: self._adopt(entry, request),
+            build=lambda on_refusal: self._build(request, on_refusal),
+            why=lambda: self._explain(request),
+        )
+        return outcomes.hand_over(artifact, strict)
 
     def _from_memory(self) -> Artifact | None:
         held = self.store.memory.get(self._call)
@@ -117,12 +121,23 @@ class Compilation:
             found := lookup.find(self.store, request, self.job.roots)
         ):
             return None
-        artifact, proof = found
+        return self._serve(request, *found)
+
+    def _adopt(self, entry: Artifact, request: Request) -> Artifact | None:
+        if not (reader := lookup.confirm(entry, request, self.job.roots)):
+            return None
+        lookup.file(self.store, entry)
+        return self._serve(request, entry, lookup.vouch(self.store, entry, request, reader))
+
+    def _serve(self, request: Request, artifact: Artifact, proof: Witness | None) -> Artifact:
         assert artifact.inputs is not None
         # The same identity, but with this machine's paths in it.
-        inputs = replace(artifact.inputs, request=request)
         artifact = attrs.evolve(
-            artifact, inputs=inputs, roots=self.job.roots, builder=self._rebuild
+            artifact,
+            inputs=replace(artifact.inputs, request=request),
+            roots=self.job.roots,
+            toolkit_roots=len(self.tools.include_dirs),
+            builder=self._rebuild,
         )
         return outcomes.hit(self.store, artifact, self._hold(artifact, proof))
 
@@ -143,6 +158,7 @@ class Compilation:
             symbols=built.output.symbols,
             inputs=inputs,
             roots=self.job.roots,
+            toolkit_roots=len(self.tools.include_dirs),
             builder=self._rebuild,
         )
         if artifact.key:

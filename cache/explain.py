@@ -30,7 +30,7 @@ def explain(store: Store, request: Request, roots: tuple[str, ...]) -> Explanati
         if lookup.confirm(earlier, request, roots):
             return Explanation(True, earlier.key, ())
         if earlier.inputs:
-            reasons = tuple(_differences(earlier.inputs, request, reader))
+            reasons = tuple(differences(earlier.inputs, request, reader))
             compared.append((earlier, reasons or ("links between its headers changed",)))
     if not compared:
         return Explanation(False, None, (f"no earlier build of {request.name} is in the cache",))
@@ -38,7 +38,7 @@ def explain(store: Store, request: Request, roots: tuple[str, ...]) -> Explanati
     return Explanation(False, nearest.key, reasons)
 
 
-def _differences(earlier: CompileKey, request: Request, reader: Reader) -> Iterator[str]:
+def differences(earlier: CompileKey, request: Request, reader: Reader) -> Iterator[str]:
     before = earlier.request
     for change in diff(before, request):
         match change.path:

@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 
 from identity.artifacts import Kind
-from identity.cache import lookup, outcomes, tally
+from identity.cache import lookup, outcomes, tiers
 from identity.cache import store as stores
 from identity.cache.artifact import Artifact, Origin
 from identity.errors import InputError
@@ -38,11 +38,16 @@ def get_or_build(
         store.memory.put(key, attrs.evolve(artifact, origin=Origin.MEMORY), None, files)
         return files
 
-    def from_store() -> Artifact | None:
-        if not (artifact := lookup.stored(store, key)):
-            return None
+    def serve(artifact: Artifact) -> Artifact:
         artifact = attrs.evolve(artifact, builder=rebuild)
         return outcomes.hit(store, artifact, hold(artifact))
+
+    def find() -> Artifact | None:
+        return (artifact := lookup.stored(store, key)) and serve(artifact)
+
+    def adopt(entry: Artifact) -> Artifact:
+        lookup.file(store, entry)
+        return serve(entry)
 
     def why() -> str:
         return "nothing is stored for its record"
@@ -77,13 +82,7 @@ def get_or_build(
 
     if held := store.memory.get(key):
         return outcomes.hit(store, held.artifact, held.files)
-    store.reopen()
-    try:
-        if not (artifact := from_store()):
-            outcomes.allow_miss(store, title, why)
-            with store.lock(key):
-                artifact = from_store() or fresh()
-    finally:
-        tally.settle(store)
-    outcomes.report_findings(artifact, None)
-    return artifact
+    artifact = tiers.obtain(
+        store, title, key, find=find, adopt=adopt, build=lambda _: fresh(), why=why
+    )
+    return outcomes.hand_over(artifact, None)

@@ -58,13 +58,15 @@ def vouch(store: Store, artifact: Artifact, request: Request, reader: Reader) ->
 def file(store: Store, artifact: Artifact) -> bool:
     """Store an artifact and index it. Returns whether that worked."""
     entry = to_entry(artifact)
-    if not store.put(Shelf.ARTIFACT, entry):
-        return False
-    for index in _index_slots(artifact):
-        with store.lock(index, timeout=1):
-            keys = dict.fromkeys([entry.key, *(store.noted(Shelf.INDEX, index) or ())])
-            store.note(Shelf.INDEX, index, list(keys)[:MAX_VARIANTS])
-    return True
+    return store.put(Shelf.ARTIFACT, entry) and all(
+        index(store, place, entry.key) for place in _index_slots(artifact)
+    )
+
+
+def index(store: Store, place: str, key: str) -> bool:
+    with store.lock(place, timeout=1):
+        keys = dict.fromkeys([key, *(store.noted(Shelf.INDEX, place) or ())])
+        return store.note(Shelf.INDEX, place, list(keys)[:MAX_VARIANTS])
 
 
 def files_of(artifact: Artifact) -> Files:

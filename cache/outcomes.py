@@ -10,6 +10,8 @@ from identity.errors import CacheMissError, UncacheableError, warn
 
 _FINDINGS_SHOWN = 5
 
+_served: set[tuple[str, str]] = set()
+
 
 def hit(store: Store, artifact: Artifact, files: Files) -> Artifact:
     store.counts["hits." + artifact.origin] += 1
@@ -37,7 +39,22 @@ def count_findings(store: Store, artifact: Artifact) -> None:
     store.counts.update({f"uncached.{finding.code}" for finding in artifact.findings})
 
 
-def report_findings(artifact: Artifact, strict: bool | None) -> None:
+def served() -> dict[str, list[str]]:
+    """The digests of the artifacts that this process was given, by name."""
+    digests: dict[str, list[str]] = {}
+    for name, digest in sorted(_served.copy()):
+        digests.setdefault(name, []).append(digest)
+    return digests
+
+
+def hand_over(artifact: Artifact, strict: bool | None) -> Artifact:
+    """The last step for an artifact that did not come from memory."""
+    _report_findings(artifact, strict)
+    _served.add((artifact.name, artifact.digest))
+    return artifact
+
+
+def _report_findings(artifact: Artifact, strict: bool | None) -> None:
     if not artifact.findings:
         return
     lines = [f"{finding} {finding.remedy}".rstrip() for finding in artifact.findings]

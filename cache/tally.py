@@ -14,7 +14,7 @@ from identity.errors import InputError
 
 _KEY = slot(Shelf.TALLY)
 _SWEEP_EVERY = 24 * 3600
-_LOW_WATER = 0.9  # evicting to just under the cap would mean a scan for every new entry
+LOW_WATER = 0.9  # evicting to just under the cap would mean a scan for every new entry
 
 
 def size_cap() -> int:
@@ -35,7 +35,7 @@ def settle(store: Store, patience: float = 0.05) -> None:
     with contextlib.suppress(OSError), updating(store, patience) as totals:
         over = 0 < cap < totals["bytes"]
         if over or (missed and time.time() - totals["swept-at"] > _SWEEP_EVERY):
-            sweep(store, totals, cap or None, int(cap * _LOW_WATER))
+            sweep(store, totals, cap or None, int(cap * LOW_WATER))
 
 
 def sweep(store: Store, totals: Counter[str], above: int | None, down_to: int) -> shelves.Removal:

@@ -24,6 +24,7 @@ class Stats:
     misses: int
     uncached: Mapping[str, int]  # by finding code
     io_errors: int
+    remote_errors: int
     damaged: int
     evictions: int
 
@@ -61,6 +62,7 @@ def stats(store: Store) -> Stats:
             if name.startswith("uncached.")
         },
         io_errors=totals["io-errors"],
+        remote_errors=totals["remote-errors"],
         damaged=totals["damaged"],
         evictions=totals["evictions"],
     )

@@ -71,6 +71,18 @@ class StaleGraphError(IdentityError):
         self.changes = changes
 
 
+class DisagreementError(IdentityError):
+    """The ranks of a job differ in what can change results. `differences` has a line for each."""
+
+    def __init__(self, message: str, differences: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.differences = differences
+
+
+class VerificationError(IdentityError):
+    """Code did not pass its verification. The message has the evidence."""
+
+
 class IdentityWarning(UserWarning):
     """Work went on, but slower or with less protection than it should have."""
 

@@ -3,20 +3,18 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from identity import device, policies
 from identity.audit import gather
 from identity.audit.model import Library, Runtime
 from identity.cache import outcomes
 from identity.errors import InputError
+from identity.graph.launches import LaunchSet, brief
 from identity.policies.declared import TORCH
 from identity.records import incidental, is_record, or_unknown, record
 from identity.records.declaration import Role, roles
 from identity.records.framing import frame_value
-
-if TYPE_CHECKING:
-    from identity.graph.launches import LaunchSet
 
 _WIDTH = 80
 
@@ -32,7 +30,7 @@ Named = Iterator[tuple[str, Fact]]
 
 
 def of_this_process(
-    values: Mapping[str, Any], launches: "Mapping[str, LaunchSet]", ordinal: int | None
+    values: Mapping[str, Any], launches: Mapping[str, LaunchSet] | bool, ordinal: int | None
 ) -> Named:
     """`ordinal` is this rank's GPU; without one, every model that it sees counts."""
     runtime = gather.runtime()
@@ -43,6 +41,9 @@ def of_this_process(
         yield from _flatten(f"policy {policy.name}", _record_of(policy.name, ordinal))
     for name, digests in sorted(outcomes.served().items()):
         yield f"artifact {name}", _fact(digests, " and ".join(f"{d:.12}" for d in digests))
+    if isinstance(launches, bool):
+        graphs = runtime.live.graphs if launches and runtime.live else ()
+        launches = {f"#{number}": graph.launches for number, graph in enumerate(graphs)}
     for name, launch_set in _named(launches, "launches"):
         yield from _launches(f"launches {name}", launch_set)
     for name, value in _named(values, "values"):
@@ -57,7 +58,7 @@ def of_runtime(runtime: Runtime, devices: Iterable[device.Device]) -> Named:
         if library.name != "libcuda" and not library.name.startswith("libnvidia-"):
             copies[library.name].append(library)
     for name, found in copies.items():
-        shown = " and ".join(copy.version or "of no known version" for copy in found)
+        shown = " and ".join(sorted({copy.version or "of no known version" for copy in found}))
         contents = sorted({copy.sha256 or "" for copy in found})
         yield name, _fact(contents, shown) if all(contents) else Fact(None, shown)
     if driver := runtime.driver:
@@ -79,9 +80,7 @@ def _record_of(policy: str, ordinal: int | None) -> object:
     return TorchNumerics.current() if policy == TORCH else policies.get(policy, ordinal)
 
 
-def _launches(title: str, launch_set: "LaunchSet") -> Named:
-    from identity.graph.launches import LaunchSet, brief
-
+def _launches(title: str, launch_set: LaunchSet) -> Named:
     if not isinstance(launch_set, LaunchSet):
         raise InputError(f"{title} is a {type(launch_set).__name__}; pass graph.launches")
     yield title, Fact(launch_set.digest, f"{len(launch_set)} nodes")

@@ -12,13 +12,13 @@ from identity.cache.arguments import make_job
 from identity.cache.explain import explain
 from identity.cache.keys import Request
 from identity.cache.shelves import Removal
-from identity.cli import flags
+from identity.cli import flags, fleet
 from identity.cli.terminal import print_json, print_table, say, size
 from identity.headers.manifest import Reader
 from identity.records import to_json
 
 
-@click.group("cache")
+@click.group("cache", commands=[fleet.warm, fleet.export, fleet.import_])
 def command() -> None:
     """Inspect and look after the compile cache."""
 
@@ -42,6 +42,7 @@ def stats(as_json: bool) -> None:
             ("evictions", stats.evictions),
             ("damaged entries met", stats.damaged),
             ("I/O errors", stats.io_errors),
+            ("remote errors", stats.remote_errors),
         ]
     )
 

@@ -1,0 +1,155 @@
+"""Running from imported bundles, on a machine with no compiler (IDENTITY_NO_COMPILER).
+
+The compiler is taken on the signer's word, and so are those of its own headers that this machine
+lacks. Everything else is checked as for any hit: source, options, target and every other header.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NoReturn
+
+import attrs
+
+from identity import toolchain
+from identity.artifacts import Kind
+from identity.cache import lookup, outcomes, tally
+from identity.cache.artifact import Artifact, Origin
+from identity.cache.explain import differences
+from identity.cache.keys import CompileKey, Request
+from identity.cache.store import Shelf, Store, slot
+from identity.cache.witness import witness
+from identity.errors import CacheMissError, InputError, ToolchainError
+from identity.headers.manifest import Manifest, Reader, locate
+from identity.records import digest, replace
+from identity.toolchain.job import Compiler, Job
+
+# nvcc's host compiler brings headers too.
+_HOST_HEADERS = re.compile(r"\d+:/usr/(include|lib/gcc)/")
+_ANY_TARGET = tuple(range(50, 200))
+
+
+class Absent:
+    """Stands in for a toolchain, so that arguments are checked as they are with one."""
+
+    kinds = (Kind.CUBIN, Kind.PTX, Kind.LTOIR, Kind.FATBIN)
+    include_dirs = ()
+
+    def __init__(self, name: str, arch: str | None) -> None:
+        if name not in toolchain.NAMES:
+            choices = ", ".join(toolchain.NAMES)
+            raise InputError(f"there is no compiler {name!r}; choose from {choices}")
+        if arch is not None and not re.fullmatch(r"(sm|compute)_([5-9]|1\d)\d[af]?", str(arch)):
+            raise InputError(f"there is no target {arch!r}; name one such as sm_90")
+        self.compiler = _any_release(name)
+
+    def architectures(self) -> tuple[int, ...]:
+        return _ANY_TARGET
+
+    def analyse(self, job: Job, reader: Reader) -> NoReturn:
+        _cannot_compile(job)
+
+    def compile(self, job: Job) -> NoReturn:
+        _cannot_compile(job)
+
+
+def file(store: Store, artifact: Artifact) -> bool:
+    """Store an entry of a bundle, so that it is found with its compiler and without."""
+    return lookup.file(store, artifact) and (
+        not artifact.inputs or lookup.index(store, _index(_portable(artifact)), str(artifact.key))
+    )
+
+
+def serve(store: Store, job: Job, compiler: Compiler, revisions: Mapping[str, str]) -> Artifact:
+    """The artifact imported last that fits. Raises CacheMissError, which says what differs."""
+    request = Request.of(job, compiler, revisions)
+    call = (wanted := digest(request), job.roots)
+    held = store.memory.get(call)
+    if held and held.witness and held.witness.holds() and _is_in_place(held.artifact):
+        return outcomes.hit(store, held.artifact, held.files)
+    store.reopen()
+    try:
+        for artifact in _placed(lookup.indexed(store, request), job):
+            reader = Reader(artifact.roots)
+            if (
+                digest(_portable(artifact)) == wanted
+                and _is_in_place(artifact)
+                and reader.confirms(_expected(artifact))
+            ):
+                files = [*lookup.files_of(artifact), (Shelf.INDEX, _index(request))]
+                in_memory = attrs.evolve(artifact, origin=Origin.MEMORY)
+                store.memory.put(call, in_memory, witness(reader), files)
+                return outcomes.hand_over(outcomes.hit(store, artifact, files), None)
+        store.counts["misses"] += 1
+    finally:
+        tally.settle(store)
+    reason = store.problem or _why(store, request, job)
+    raise CacheMissError(f"{job.name} is not cached, and IDENTITY_NO_COMPILER is set: {reason}")
+
+
+def _any_release(name: str) -> Compiler:
+    return Compiler(name, (), {}, "(not installed)", "IDENTITY_NO_COMPILER")
+
+
+def _inputs(artifact: Artifact) -> CompileKey:
+    assert artifact.inputs is not None
+    return artifact.inputs
+
+
+def _portable(artifact: Artifact) -> Request:
+    """Its request, less what only the compiler could tell."""
+    request = _inputs(artifact).request
+    folders = request.folders - (artifact.toolkit_roots or 0)
+    return replace(request, compiler=_any_release(request.compiler.name), folders=folders)
+
+
+def _index(portable: Request) -> str:
+    return slot(Shelf.INDEX, portable)
+
+
+def _placed(artifacts: Iterable[Artifact], job: Job) -> Iterator[Artifact]:
+    """Each with the caller's folders, and then the toolkit's as the signer had them."""
+    for artifact in artifacts:
+        if artifact.inputs:
+            roots = (*job.roots, *artifact.roots[_portable(artifact).folders :])
+            yield attrs.evolve(artifact, roots=roots, builder=_cannot_compile)
+
+
+def _is_in_place(artifact: Artifact) -> bool:
+    location = _inputs(artifact).location
+    return not location or location.is_here(artifact.roots)
+
+
+def _expected(artifact: Artifact) -> Manifest:
+    """Its manifest, in which the compiler's own headers are absent if this machine lacks them."""
+    manifest, users = _inputs(artifact).manifest, _portable(artifact).folders
+    has_host = _inputs(artifact).request.compiler.name == "nvcc"
+    gone = {
+        name
+        for name in manifest.files
+        if (int(name.partition(":")[0]) >= users or (has_host and _HOST_HEADERS.match(name)))
+        and not os.path.exists(locate(name, artifact.roots))
+    }
+    return Manifest(
+        files={name: sha256 for name, sha256 in manifest.files.items() if name not in gone},
+        absent=tuple(sorted({*manifest.absent, *gone})),
+        aliases={name: first for name, first in manifest.aliases.items() if name not in gone},
+    )
+
+
+def _why(store: Store, request: Request, job: Job) -> str:
+    def reasons(artifact: Artifact) -> list[str]:
+        portable = _portable(artifact)
+        fits = portable.folders == request.folders
+        manifest = _expected(artifact) if fits else _inputs(artifact).manifest
+        earlier = CompileKey(portable, manifest, _inputs(artifact).location)
+        found = list(differences(earlier, request, Reader(artifact.roots)))
+        return found or ["it was not imported from a bundle"]
+
+    earlier = [*lookup.indexed(store, request), *lookup.indexed(store, request.name)]
+    compared = sorted((reasons(artifact) for artifact in _placed(earlier, job)), key=len)
+    return "; ".join(compared[0]) if compared else f"no bundle with {job.name} has been imported"
+
+
+def _cannot_compile(what: Job | Artifact) -> NoReturn:
+    raise ToolchainError(f"{what.name} must be compiled, but IDENTITY_NO_COMPILER is set")

@@ -1,0 +1,173 @@
+"""The remote tier: signed entries that machines share. A fault here never fails a compile.
+
+An entry lies at <remote>/v1/<subject>/<key>.<signer>, where the subject is the digest of its
+request. Each build and each signer has an object of its own, so pushers never have to agree on an
+index. Names only point the way: what vouches for an entry is its signature, and then its manifest.
+"""
+
+import io
+import os
+import re
+import time
+from collections.abc import Callable
+
+from identity import settings, signing
+from identity.cache import signed, trust
+from identity.cache.artifact import Artifact
+from identity.cache.envelope import Damaged
+from identity.cache.lookup import MAX_VARIANTS
+from identity.cache.signed import Purpose
+from identity.cache.storage import Object, Storage, Unreachable
+from identity.cache.store import Store
+from identity.errors import InputError, StoreError, warn
+from identity.records import digest
+
+REST = 60.0  # seconds without a request after a fault; doubled by each further one
+_LONGEST_REST = 3600.0
+
+_SIGNER_DIGITS = 16
+_NAME = re.compile(rf"([0-9a-f]{{64}})\.([0-9a-f]{{{_SIGNER_DIGITS}}})")
+
+
+class _Rest:
+    """Keeps requests away from a remote that has failed."""
+
+    def __init__(self) -> None:
+        self._length = self._until = 0.0
+
+    def __bool__(self) -> bool:
+        return time.monotonic() < self._until
+
+    def begin(self) -> None:
+        if not self:  # threads that fail together are one fault
+            self._length = min(2 * self._length or REST, _LONGEST_REST)
+            self._until = time.monotonic() + self._length
+
+    def over(self) -> None:
+        self._length = self._until = 0.0
+
+
+class Remote:
+    def __init__(self, url: str) -> None:
+        """Raises InputError if the URL, a key or the installation will not do."""
+        self._storage = Storage(url)
+        self.url = url  # now known to hold no secret
+        self._key, self._trusted = trust.signing_key(), trust.trusted_keys()
+        self._timeout = settings.seconds("IDENTITY_REMOTE_TIMEOUT", 10)
+        # Apart, since one who may not write can still read.
+        self._reading, self._writing = _Rest(), _Rest()
+        self._there: set[str | None] = set()
+
+    @property
+    def pushes(self) -> bool:
+        return self._key is not None
+
+    def fetch(
+        self, store: Store, subject: str, adopt: Callable[[Artifact], Artifact | None]
+    ) -> Artifact | None:
+        """What `adopt` makes of the newest trusted entry that it accepts."""
+        if self._reading:
+            return None
+        deadline, refusal = time.monotonic() + self._timeout, None
+        try:
+            listed = self._storage.list(_folder(subject), deadline, may_be_new=self.pushes)
+            self._reading.over()
+            ours, refusal = self._sift(listed)
+            for key, found in ours[:MAX_VARIANTS]:
+                try:
+                    candidate = self._get(subject, key, found, deadline)
+                except Damaged as error:
+                    refusal = f"{_folder(subject)}/{found.name}: {error}"
+                    continue
+                if candidate and (artifact := adopt(candidate)):
+                    self._there.add(key)
+                    return artifact
+        except Unreachable as error:
+            self._reading.begin()
+            self._warn(store, "read", f"cannot be read ({error}); compiling here instead")
+            return None
+        if refusal:
+            self._warn(store, "trust", f"has an entry that is refused; compiling here. {refusal}")
+        return None
+
+    def offer(self, store: Store, artifact: Artifact) -> None:
+        """Push, if this machine signs and the remote is well."""
+        if self.pushes and artifact.key and not (self._reading or self._writing):
+            try:
+                self._push(artifact)
+            except StoreError as error:
+                self._warn(store, "write", f"cannot be written ({error}); kernels are not shared")
+
+    def require(self, artifact: Artifact) -> None:
+        """Push, unless it is known to be there. Raises StoreError if that fails."""
+        if artifact.key not in self._there:
+            try:
+                if self._reading or self._writing:
+                    raise Unreachable("it failed a moment ago")
+                self._push(artifact)
+            except StoreError as error:
+                raise StoreError(f"it was not pushed to {self.url}: {error}") from None
+
+    def _sift(self, listed: list[Object]) -> tuple[list[tuple[str, Object]], str | None]:
+        """The objects that claim a trusted signer, by key, and why the others are passed over."""
+        signers = {signer[:_SIGNER_DIGITS] for signer in self._trusted}
+        named = [(match, found) for found in listed if (match := _NAME.fullmatch(found.name))]
+        ours = [(match[1], found) for match, found in named if match[2] in signers]
+        if named and not ours:
+            return [], f"{named[0][1].name}: {signed.untrusted(named[0][0][2])}"
+        return ours, None
+
+    def _get(self, subject: str, key: str, found: Object, deadline: float) -> Artifact | None:
+        if not 0 < found.size <= signed.MAX_BYTES_OF_ONE:
+            raise Damaged(f"no entry has {found.size} bytes")
+        name = f"{_folder(subject)}/{found.name}"
+        if (data := self._storage.get(name, signed.MAX_BYTES_OF_ONE, deadline)) is None:
+            return None
+        file = io.BytesIO(data)
+        table = signed.read_table(file, Purpose.REMOTE, self._trusted)
+        match list(signed.read_artifacts(file, table)):
+            case [artifact] if (artifact.key, _subject(artifact)) == (key, subject):
+                return artifact
+        raise Damaged("it was signed for another key")
+
+    def _push(self, artifact: Artifact) -> None:
+        assert self._key is not None
+        signed.write(file := io.BytesIO(), Purpose.REMOTE, [artifact], self._key)
+        signer = signing.key_id(self._key.public_key())[:_SIGNER_DIGITS]
+        name = f"{_folder(_subject(artifact))}/{artifact.key}.{signer}"
+        try:
+            self._storage.put(name, file.getvalue(), time.monotonic() + self._timeout)
+        except Unreachable:
+            self._writing.begin()
+            raise
+        self._writing.over()
+        self._there.add(artifact.key)
+
+    def _warn(self, store: Store, topic: str, what: str) -> None:
+        store.counts["remote-errors"] += 1
+        warn(f"the remote cache {self.url} {what}", once=("remote", self.url, topic))
+
+
+def _folder(subject: str) -> str:
+    return f"v{signed.VERSION}/{subject}"
+
+
+def _subject(artifact: Artifact) -> str:
+    return digest(artifact.inputs.request) if artifact.inputs else str(artifact.key)
+
+
+_SETTINGS = ("IDENTITY_REMOTE", "IDENTITY_REMOTE_TIMEOUT", trust.SIGNING_KEY, trust.TRUSTED_KEYS)
+_opened: dict[tuple[object, ...], Remote] = {}
+
+
+def current() -> Remote:
+    """The remote that the environment names. Raises InputError."""
+    # A forked child opens its own, and keeps its parent's alive: closing it would end the
+    # parent's connections.
+    choice = (os.getpid(), *map(settings.text, _SETTINGS))
+    if choice not in _opened:
+        try:
+            _opened.setdefault(choice, Remote(settings.text("IDENTITY_REMOTE") or ""))
+        except InputError as error:
+            raise InputError(f"the remote cache cannot be used: {error}") from None
+    return _opened[choice]

@@ -1,0 +1,57 @@
+"""Past memory, an artifact comes from the private store, else the remote, else a build."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from identity import settings
+from identity.cache import outcomes, tally
+from identity.cache.artifact import Artifact
+from identity.cache.store import Store
+from identity.errors import InputError, warn
+
+if TYPE_CHECKING:
+    from identity.cache.remote import Remote
+
+
+def obtain(
+    store: Store,
+    name: str,
+    subject: str,
+    *,
+    find: Callable[[], Artifact | None],
+    adopt: Callable[[Artifact], Artifact | None],
+    build: Callable[[Callable[[], None]], Artifact],
+    why: Callable[[], str],
+) -> Artifact:
+    """One process of a machine fetches or builds, and the others find what it stored.
+
+    `subject` is the digest of what is asked for. `adopt` judges and files a signed entry. `build`
+    is handed a way to let waiting processes go, should its result not be cacheable.
+    """
+    store.reopen()
+    try:
+        if artifact := find():
+            return artifact
+        remote = _remote(store)
+        with store.lock(subject) as lock:
+            if artifact := find() or (remote.fetch(store, subject, adopt) if remote else None):
+                return artifact
+            outcomes.allow_miss(store, name, why)
+            artifact = build(lock.release)
+        if remote:
+            remote.offer(store, artifact)
+        return artifact
+    finally:
+        tally.settle(store)
+
+
+def _remote(store: Store) -> "Remote | None":
+    if store.path is None or not settings.text("IDENTITY_REMOTE"):
+        return None
+    from identity.cache import remote  # with it come cryptography and fsspec
+
+    try:
+        return remote.current()
+    except InputError as error:
+        warn(str(error), once=str(error))
+        return None

@@ -1,0 +1,115 @@
+"""Whether all ranks of a torch.distributed job have the same identity."""
+
+import json
+import socket
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from identity.audit.facts import Fact, Facts, of_this_process
+from identity.errors import DisagreementError, InputError
+from identity.graph.launches import LaunchSet
+from identity.records import digest, from_json, incidental, record, to_json
+
+_LINES_SHOWN = 20
+_RANKS_SHOWN = 4
+
+
+@record("identity.rank")
+class Rank:
+    facts: Facts
+    failure: str | None  # why it has no facts
+    host: str = incidental()
+
+    @property
+    def known(self) -> bool:
+        return not self.failure and all(fact.value is not None for fact in self.facts.values())
+
+
+def agree(
+    values: Mapping[str, Any] | None = None,
+    *,
+    launches: Mapping[str, LaunchSet] | bool = False,
+    ignore: Iterable[str] = (),
+    group: Any = None,
+) -> str:
+    """Check that nothing which can change results differs between ranks; return their digest.
+
+    Every rank of the group must call it. It compares libraries, the driver, the device model,
+    variables, policies and the artifacts that this process has compiled or been served so far.
+
+    Args:
+        values: Your own, such as autotuning choices, as {name: value}.
+        launches: Launch sets, as {name: graph.launches}; True for those of all guarded graphs.
+        ignore: What may differ, named as the error names it, with wildcards: "artifact eval*".
+        group: A process group; by default the whole job.
+
+    Raises:
+        DisagreementError: The same on every rank. It says which ranks differ, and in what.
+        InputError: torch.distributed is not initialised, or this rank is not in the group.
+    """
+    from identity.audit.collective import Group  # and with it torch
+
+    ranks = Group(group)
+    try:
+        patterns = [ignore] if isinstance(ignore, str) else list(ignore)
+        facts = {
+            name: fact
+            for name, fact in of_this_process(values or {}, launches or False, ranks.ordinal)
+            if not any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+        }
+        mine = Rank(facts, None, socket.gethostname())
+    except Exception as error:  # raising here would leave the other ranks waiting
+        reason = str(error) if isinstance(error, InputError) else repr(error)
+        mine = Rank({}, reason, socket.gethostname())
+
+    if len(set(ranks.gather_equal(bytes.fromhex(digest(mine))))) == 1 and mine.known:
+        return digest(mine)
+    # As JSON: torch's own object collectives would unpickle what other machines send.
+    texts = ranks.gather(zlib.compress(json.dumps(to_json(mine)).encode()))
+    everyone = (from_json(Rank, json.loads(zlib.decompress(text))) for text in texts)
+    lines = tuple(disagreements(zip(ranks.numbers, everyone, strict=True)))
+    more = [f"and {len(lines) - _LINES_SHOWN} more"] * (len(lines) > _LINES_SHOWN)
+    message = "\n  ".join([f"the {len(texts)} ranks do not agree:", *lines[:_LINES_SHOWN], *more])
+    remedy = "Make them the same, or pass the names of what may differ as ignore=[...]."
+    raise DisagreementError(f"{message}\n{remedy}", lines)
+
+
+def disagreements(ranks: Iterable[tuple[int, Rank]]) -> Iterator[str]:
+    """One line for each value that is unknown, or is not the one that most ranks have."""
+    titles: dict[int, str] = {}
+    failed: dict[str, list[int]] = defaultdict(list)
+    holders: dict[str, dict[Fact, list[int]]] = defaultdict(lambda: defaultdict(list))
+    first: dict[tuple[str, str | None], Fact] = {}  # equal values may be shown in different ways
+    for number, rank in ranks:
+        titles[number] = f"{number} ({rank.host})"
+        if rank.failure:
+            failed[rank.failure].append(number)
+        for name, fact in rank.facts.items():
+            holders[name][first.setdefault((name, fact.value), fact)].append(number)
+
+    def who(numbers: Sequence[int]) -> str:
+        shown = ", ".join(titles[number] for number in numbers[:_RANKS_SHOWN])
+        more = f" and {len(numbers) - _RANKS_SHOWN} more" * (len(numbers) > _RANKS_SHOWN)
+        return f"rank{'s' * (len(numbers) > 1)} {shown}{more}"
+
+    for reason, numbers in failed.items():
+        yield f"{who(numbers)}: no identity, because {reason}"
+    described = titles.keys() - set().union(*failed.values())
+    for name, groups in holders.items():
+        if lacking := described.difference(*groups.values()):
+            groups[Fact("", "absent")] = sorted(lacking)
+        for fact in [fact for fact in groups if fact.value is None]:
+            yield f"{who(groups.pop(fact))}: {name} is unknown, so it cannot be called the same"
+        # Among equally many, the group with the lowest rank is the norm.
+        ordered = sorted(groups, key=lambda fact: (-len(groups[fact]), groups[fact][0]))
+        for odd in ordered[1:]:
+            count, (theirs, usual) = len(groups[ordered[0]]), _told_apart(odd, ordered[0])
+            yield f"{who(groups[odd])}: {name} {theirs}, {count} other{'s' * (count > 1)}: {usual}"
+
+
+def _told_apart(*facts: Fact) -> list[str]:
+    alike = len({fact.shown for fact in facts}) == 1
+    return [f"{fact.shown} ({fact.value:.12})" if alike else fact.shown for fact in facts]

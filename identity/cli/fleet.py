@@ -1,0 +1,100 @@
+"""`identity cache warm`, `export` and `import`"""
+
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from identity.cache import store as stores
+from identity.cli import flags
+from identity.cli.terminal import print_json, say, size
+from identity.errors import InputError
+
+if TYPE_CHECKING:
+    from identity.cache.bundles import Summary
+
+
+@click.command("warm")
+@click.option("--rules", "path", metavar="FILE", help="[default: the nearest pyproject.toml]")
+@click.option("--arch", "targets", multiple=True, metavar="ARCH", help="In place of those listed.")
+@click.option("-j", "--jobs", type=click.IntRange(min=1), help="[default: one for each core]")
+@flags.as_json
+def warm(path: str | None, targets: tuple[str, ...], jobs: int | None, as_json: bool) -> None:
+    """Compile the project's listed kernels for each of their architectures.
+
+    With a remote and a signing key, push them too. Exit status 1 if one is left out.
+    """
+    from identity.cache import warming
+
+    builds = _builds(path, [arch.strip() for text in targets for arch in text.split(",")])
+    results = []
+    for count, result in enumerate(warming.warm(builds, jobs), 1):
+        results.append(result)
+        what = " ".join(filter(None, (result.source, *result.options, result.arch)))
+        state = f"failed: {result.error}" if result.error else result.origin
+        say(f"[{count}/{len(builds)}] {what}: {state}", err=True)
+    if as_json:
+        print_json({"kernels": sorted(results, key=lambda r: (r.source, r.options, str(r.arch)))})
+    else:
+        words = {"compiled": "compiled", "remote": "fetched"}
+        tally = Counter(
+            "failed" if r.error else words.get(str(r.origin), "cached") for r in results
+        )
+        shared = sum(result.shared for result in results)
+        counts = ", ".join(f"{count} {word}" for word, count in sorted(tally.items()))
+        say(counts + (f"; {shared} on the remote." if shared else "."))
+    raise SystemExit(any(result.error for result in results))
+
+
+def _builds(path: str | None, targets: list[str]) -> list[dict[str, Any]]:
+    from identity.policies import rules
+    from identity.records import replace
+
+    project = rules.read(path) if path else rules.find()
+    if not project.kernels:
+        raise InputError(
+            f"{project.path or 'this project'} lists no kernels; add [[tool.identity.kernels]] "
+            "with a `source` to pyproject.toml, or pass --rules"
+        )
+    return [
+        build
+        for kernel in project.kernels
+        for build in replace(kernel, architectures=targets or kernel.architectures).builds()
+    ]
+
+
+@click.command("export")
+@click.argument("bundle", type=click.Path(path_type=Path))
+@click.option("--key", metavar="FILE", help="A private key.  [default: IDENTITY_SIGNING_KEY]")
+@click.option("--name", "names", multiple=True, metavar="NAME", help="Only these, as in 'gemm*'.")
+@click.option("--arch", "targets", multiple=True, metavar="ARCH", help="Only for these targets.")
+@flags.as_json
+def export(
+    bundle: Path, key: str | None, names: tuple[str, ...], targets: tuple[str, ...], as_json: bool
+) -> None:
+    """Write the cache's entries to BUNDLE, one signed file."""
+    from identity.cache import bundles
+
+    _report("Exported", bundles.export(stores.current(), bundle, key, names, targets), as_json)
+
+
+@click.command("import")
+@click.argument("bundle", type=click.Path(path_type=Path))
+@click.option(
+    "--trust", multiple=True, metavar="FILE", help="A public key.  [default: IDENTITY_TRUSTED_KEYS]"
+)
+@flags.as_json
+def import_(bundle: Path, trust: tuple[str, ...], as_json: bool) -> None:
+    """Check all of BUNDLE, and then store its entries."""
+    from identity.cache import bundles
+
+    _report("Imported", bundles.import_(stores.current(), bundle, trust), as_json)
+
+
+def _report(verb: str, summary: "Summary", as_json: bool) -> None:
+    if as_json:
+        print_json(summary)
+    else:
+        entries = f"{summary.entries} {'entry' if summary.entries == 1 else 'entries'}"
+        say(f"{verb} {entries} ({size(summary.bytes)}), signed by the key {summary.signer:.16}.")

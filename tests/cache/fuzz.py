@@ -1,0 +1,89 @@
+"""Whatever the bytes, a parser answers or raises Damaged. With atheris installed:
+
+python -m tests.cache.fuzz envelope|bundle -max_total_time=300
+"""
+
+import contextlib
+import hashlib
+import io
+import struct
+import sys
+import tempfile
+from pathlib import Path
+
+import msgpack
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from identity import signing
+from identity.cache import envelope, imported, lookup, signed
+from identity.cache.artifact import Origin, from_entry, to_entry
+from identity.cache.envelope import Damaged
+from identity.records import digest
+from tests.support import REPO
+
+KEY = Ed25519PrivateKey.from_private_bytes(bytes(32))
+SIGNER = signing.key_id(KEY.public_key())
+SAMPLE = (REPO / "fixtures/kernels-v1.bundle").read_bytes()
+PUBLIC = signing.public_key(REPO / "fixtures/fleet.pub")
+TRUSTED = {SIGNER: KEY.public_key(), signing.key_id(PUBLIC): PUBLIC}
+
+
+def read(bundle):
+    file = io.BytesIO(bundle)
+    return list(
+        signed.read_artifacts(file, signed.read_table(file, signed.Purpose.BUNDLE, TRUSTED))
+    )
+
+
+def sealed(metadata, key="00" * 32):
+    """An envelope with a good checksum, which no mutation would get past."""
+    header = (envelope.MAGIC, envelope.VERSION, bytes.fromhex(key), b"ptx", len(metadata), 0)
+    body = struct.pack("<8sI32s16sQQ", *header) + metadata
+    return body + hashlib.sha256(body).digest()
+
+
+def bundled(metadata):
+    """A bundle with a good signature and, if the metadata have inputs, their key."""
+    key = "00" * 32
+    with contextlib.suppress(Exception):
+        key = digest(from_entry(envelope.unseal(sealed(metadata), key), Origin.DISK).inputs)
+    entry = sealed(metadata, key)
+    head = struct.pack("<16sI32sI", signed.Purpose.BUNDLE.value, 1, bytes.fromhex(SIGNER), 1)
+    head += struct.pack("<32sQ32s", bytes.fromhex(key), len(entry), hashlib.sha256(entry).digest())
+    return head + KEY.sign(head) + entry
+
+
+def try_envelope(data):
+    for candidate in (data, data + hashlib.sha256(data).digest(), sealed(data)):
+        with contextlib.suppress(Damaged):
+            from_entry(envelope.unseal(candidate, "00" * 32), Origin.DISK)
+
+
+def try_bundle(data):
+    """What is accepted must also survive being stored and looked up."""
+    for candidate in (data, bundled(data)):
+        try:
+            artifacts = read(candidate)
+        except Damaged:
+            continue
+        for artifact in artifacts:
+            envelope.seal(to_entry(artifact))
+            lookup.files_of(artifact)
+            if artifact.inputs:
+                digest(imported._portable(artifact))
+                imported._expected(artifact)
+                lookup.confirm(artifact, artifact.inputs.request, artifact.roots)
+
+
+METADATA = [to_entry(artifact).metadata for artifact in read(SAMPLE)]
+
+if __name__ == "__main__":
+    import atheris
+
+    target, packed = globals()[f"try_{sys.argv[1]}"], list(map(msgpack.packb, METADATA))
+    with tempfile.TemporaryDirectory() as corpus:
+        for number, seed in enumerate([SAMPLE, *packed, *(sealed(m)[:-32] for m in packed)]):
+            Path(corpus, str(number)).write_bytes(seed)
+        atheris.instrument_all()
+        atheris.Setup([sys.argv[0], corpus, *sys.argv[2:]], target)
+        atheris.Fuzz()
