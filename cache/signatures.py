@@ -19,6 +19,7 @@ class Type(enum.StrEnum):
 class Signature(NamedTuple):
     name: str  # demangled, without return type and parameters
     parameters: tuple[Type, ...] | None  # None if the symbol does not say
+    spellings: tuple[str, ...] = ()  # each parameter's type, as C++ writes it
 
 
 _SCALARS = {
@@ -46,8 +47,9 @@ def signature(symbol: str) -> Signature:
             parameters.append(text[mark.end() : end].strip())
             end = mark.start()
         if depth == 0:
-            types = tuple(_type(parameter) for parameter in reversed(parameters) if parameter)
-            return Signature(text[:end].removeprefix("void "), types)
+            spellings = tuple(filter(None, reversed(parameters)))
+            name = text[:end].removeprefix("void ")
+            return Signature(name, tuple(map(_type, spellings)), spellings)
     return Signature(text, None)  # an operator such as >> in a template argument
 
 

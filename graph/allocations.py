@@ -2,11 +2,12 @@
 
 import bisect
 import ctypes
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import attrs
+import numpy
 
 from identity.driver import api, call
 from identity.errors import DriverError
@@ -36,16 +37,16 @@ class Allocation:
         """What happened to it; None if it is still there."""
         if self.vacant:
             return "was freed before the capture ended"
-        if self.start_word and (start := _peek(self.start_word)) != self.start:
+        if self.start_word and (start := peek(self.start_word)) != self.start:
             return "was moved by a resize" if start else "was freed"
-        if self.size_word and _peek(self.size_word) != self.size:
+        if self.size_word and peek(self.size_word) != self.size:
             return "was resized"
         if self.buffer is not None and (buffer := buffer_at(self.start)) != self.buffer:
             return "was released" + ", and its address handed out again" * (buffer is not None)
         return None
 
 
-def _peek(address: int) -> int:
+def peek(address: int) -> int:
     return ctypes.c_uint64.from_address(address).value
 
 
@@ -68,19 +69,18 @@ def readers(allocations: Iterable[Allocation]) -> list[Callable[[], object]]:
         buffers[allocation.buffer] = allocation.start
     words.discard(0)
     buffers.pop(None, None)
-    found = [_gather(sorted(words))] if words else []
+    found = [gather(sorted(words))] if words else []
     for start in buffers.values():
         # Not through `call`, which would add two thirds to the cost of each.
         found.append(partial(api().cuPointerGetAttribute, _buffer_id(), api().CUdeviceptr(start)))
     return found
 
 
-def _gather(addresses: list[int]) -> Callable[[], object]:
+def gather(addresses: Sequence[int]) -> Callable[[], object]:
     """Reads scattered words at 2 ns each, as indices into an array that spans them all."""
-    import numpy
-
-    indices = (numpy.array(addresses) - addresses[0]) // 8
-    span: Any = (ctypes.c_uint64 * (int(indices[-1]) + 1)).from_address(addresses[0])
+    lowest = min(addresses)
+    indices = (numpy.array(addresses) - lowest) // 8
+    span: Any = (ctypes.c_uint64 * (int(indices.max()) + 1)).from_address(lowest)
     # Only the method is kept: most of the span is not mapped, so nothing may ever print it.
     pick = numpy.frombuffer(span, numpy.uint64).__getitem__
     return lambda: pick(indices).tobytes()

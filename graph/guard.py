@@ -1,5 +1,6 @@
 """The guard: whether a graph is still what it was captured to be."""
 
+import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from operator import call
@@ -151,10 +152,32 @@ class Guard:
         self._arm()
 
 
+_graveyards: list[list[object]] = []
+
+
+@contextlib.contextmanager
+def keeping_graphs() -> Iterator[None]:
+    """Put off destroying guarded graphs, since doing that breaks a capture that is under way.
+
+    It is easily done: `with capture() as graph` in a loop drops the last graph just then.
+    """
+    _graveyards.append([])
+    try:
+        yield
+    finally:
+        dead = _graveyards.pop()
+        if _graveyards:  # another thread is still capturing
+            _graveyards[0] += dead
+
+
 class Guarded:
     """What every guarded graph offers, whichever framework launches it."""
 
     _guard: Guard | None = None
+
+    def __del__(self, graveyards: list[list[object]] = _graveyards) -> None:
+        for graveyard in graveyards[:1]:
+            graveyard.append(self)
 
     @property
     def guard(self) -> Guard:

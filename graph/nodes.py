@@ -129,7 +129,8 @@ class _Reader:
             self._functions[handle] = function, places, types_of(symbol, len(places))
         function, places, types = self._functions[handle]
         types, route = self._notes.get(int(node), (types, None))
-        cluster = call("cuGraphKernelNodeGetAttribute", node, self._cluster).clusterDim
+        attribute = call("cuGraphKernelNodeGetAttribute", node, self._cluster)
+        cluster = attribute.clusterDim  # a view that does not keep `attribute` alive
         return RawKernel(
             function,
             (p.gridDimX, p.gridDimY, p.gridDimZ),

@@ -81,9 +81,9 @@ def policies(
     """A policy that was declared after the capture matters only if it would have refused it."""
     readers: list[Callable[[], object]] = [declared.declarations]
     if "torch" in sys.modules and any(policy.name == declared.TORCH for policy in captured):
-        from identity.policies.numerics import READERS
+        from identity.policies import numerics
 
-        readers += READERS
+        readers += numerics.readers()
 
     def changes() -> Iterator[Change]:
         now = {policy.name: policy for policy in declared.live(ordinal)}

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain, repeat
 
 import attrs
 
@@ -14,6 +15,7 @@ from identity.graph.launches import (
     UNBOUND,
     Argument,
     Child,
+    Dim3,
     KernelLaunch,
     LaunchSet,
     Node,
@@ -21,6 +23,7 @@ from identity.graph.launches import (
     Pointer,
     Transfer,
 )
+from identity.graph.layouts import layout, words
 from identity.graph.nodes import RawChild, RawKernel, RawNode, RawOther, RawTransfer
 from identity.policies.routes import Code
 
@@ -38,22 +41,36 @@ class Binding:
 
     allocation: Allocation
     name: str | None
-    # Certain: a pointer parameter, a copy or a memset has its address. Else only possible: the
-    # address is a word in an opaque argument, which could be padding.
+    # Certain: its address stands where a pointer is known to. Else only possible: the address is
+    # a word in an opaque argument, which could be padding.
     certain: bool = False
     users: dict[int, str] = attrs.Factory(dict)  # the name of each node, by its place
     addresses: set[int] = attrs.Factory(set)
 
 
-def looks_stray(word: int) -> bool:
+def looks_stray(word: int, typed: bool) -> bool:
     """Whether a word in the middle of an allocation looks like what is left of an old pointer.
 
-    Arguments are built on the stack, and padding keeps what was there. A 32-bit field followed by
-    padding reads as an address, with a count or a round float for its lower half; a flag followed
-    by padding reads as a misaligned one. The upper half of either is that of a real pointer.
+    Arguments are built on the stack, and padding keeps what was there. A field of 32 bits or fewer
+    that is followed by padding can thus have the upper half of a real pointer, and read as an
+    address. Its lower half gives it away.
     """
     low = word & 0xFFFF_FFFF
-    return bool(word % 4) or not 1 << 23 <= low < (1 << 32) - (1 << 23) or not low % (1 << 23)
+    if (
+        low % 4  # a flag
+        or not 1 << 23 <= low < (1 << 32) - (1 << 23)  # a count, or a small negative number
+        or not low % (1 << 23)  # a power of two, as an integer or a float
+    ):
+        return True
+    # The rest fit about one real view in fifteen, so they are kept for kernels with C++ types,
+    # whose functors and tables they were seen in.
+    first, second, *_ = raw = low.to_bytes(4, "little")
+    (number,) = struct.unpack("<f", raw)
+    return typed and (
+        (1e-9 < abs(number) < 1e5 and low % 64 != 0)  # a float such as 1 / 0.9
+        or (1e-2 < number < 1e5 and low % (1 << 16) == 0)  # a round one, such as 0.75
+        or (second > 0 and second - first in (0, 1))  # the end of a run of one-byte indices
+    )
 
 
 class Recorder:
@@ -87,9 +104,14 @@ class Recorder:
         after, raw = node
         match raw:
             case RawKernel():
-                name = signature(raw.function.symbol).name
+                name, _, spellings = signature(raw.function.symbol)
                 self._user = self._user[0] + 1, name
-                arguments = tuple(map(self._argument, raw.arguments, raw.types))
+                arguments = tuple(
+                    self._argument(*argument, kind, spelling, raw.grid)
+                    for argument, kind, spelling in zip(
+                        raw.arguments, raw.types, chain(spellings, repeat("")), strict=False
+                    )
+                )
                 shape = raw.grid, raw.block, raw.cluster, raw.shared_memory
                 code = self._code.get(raw.function)
                 return KernelLaunch(
@@ -107,36 +129,44 @@ class Recorder:
                 self._user = self._user[0] + 1, raw.name
                 return Other(raw.name, after, raw.opaque, len(raw.allocates or ()) or None)
 
-    def _argument(self, argument: tuple[int, bytes], kind: Type) -> Argument:
-        offset, data = argument
+    def _argument(
+        self, offset: int, data: bytes, kind: Type, spelling: str, grid: Dim3
+    ) -> Argument:
         size = len(data)
         if kind is Type.POINTER or kind is Type.POINTERS:
-            return Argument(offset, size, None, tuple(map(self._pointer, _words(data))))
+            return Argument(offset, size, None, tuple(map(self._pointer, words(data))))
         if kind is Type.FLOAT:
             return Argument(offset, size, struct.unpack(_FLOATS[size], data)[0])
         if kind is Type.OPAQUE:
             if size >= 8:
-                self._search(data[-offset % 8 :], whole=size == 8)
+                self._opaque(data[-offset % 8 :], spelling, grid)
             return Argument(offset, size)
         value = int.from_bytes(data, "little", signed=kind is Type.INT)
         if _LOWEST <= value < _HIGHEST and self._find(value):  # an address, passed as a number
             return Argument(offset, size, None, (self._pointer(value),))
         return Argument(offset, size, value)
 
-    def _search(self, data: bytes, whole: bool) -> None:
-        """Bind what looks like an address in an argument of unknown type.
+    def _opaque(self, data: bytes, spelling: str, grid: Dim3) -> None:
+        known = layout(spelling, data, grid)
+        found = [(address, self._find(address)) for address in known.pointers] if known else []
+        if not known or not all(allocation for _, allocation in found):
+            self._search(data, typed=bool(spelling))
+            return
+        for address, allocation in found:
+            assert allocation
+            self._bind(address, allocation, certain=True)
+        self._search(known.rest, typed=True)
 
-        An argument of just one word is a pointer, as each of a Triton kernel's is, or is too small
-        to have much padding, so it need not be aligned.
-        """
-        for word in set(_words(data)):
-            if (
-                _LOWEST <= word < _HIGHEST
-                and (allocation := self._find(word))
-                and not allocation.vacant
-            ):
+    def _search(self, data: bytes, typed: bool) -> None:
+        """Bind what looks like an address in an argument of unknown type."""
+        # One word with no type, as each of a Triton kernel's is, is a pointer or a number.
+        # Where the kernel's types are known, an opaque word is a struct.
+        padded = typed or len(data) > 8
+        for word in set(words(data)):
+            allocation = self._find(word) if _LOWEST <= word < _HIGHEST else None
+            if allocation and not allocation.vacant:
                 begins = word == allocation.start or word in self._names
-                if begins or not looks_stray(word) or (whole and word & 0xFFFF_FFFF >= 1 << 23):
+                if begins or not (padded and looks_stray(word, typed)):
                     self._bind(word, allocation, certain=False)
 
     def _pointer(self, address: int) -> Pointer:
@@ -171,10 +201,6 @@ class Recorder:
         binding.certain |= certain
         binding.users[self._user[0]] = self._user[1]
         binding.addresses.add(address)
-
-
-def _words(data: bytes) -> list[int]:
-    return memoryview(data)[: len(data) // 8 * 8].cast("Q").tolist()
 
 
 def walk(nodes: Sequence[RawNode]) -> Iterator[RawKernel | RawTransfer | RawOther]:

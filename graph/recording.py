@@ -143,7 +143,7 @@ def blind_spots(recorder: Recorder) -> Iterator[Finding]:
         yield Finding(
             "graph-unbound-address",
             f"{brief(user)} is given {address:#x}, which is in no allocation that the driver knows",
-            remedy="If it is pageable host memory, keep it alive, or pin it.",
+            remedy="If it is pageable host memory of yours, keep it alive, or pin it.",
         )
     for binding in recorder.bindings.values():
         if (allocation := binding.allocation).ownerless:

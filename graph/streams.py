@@ -9,7 +9,7 @@ from typing import Any
 from identity.cache.launching import stream_handle
 from identity.driver import api, call
 from identity.errors import CaptureError, DriverError
-from identity.graph.guard import Guarded
+from identity.graph.guard import Guarded, keeping_graphs
 from identity.graph.recording import Options, Recording
 
 
@@ -60,7 +60,7 @@ def capture(stream: object, **options: Any) -> contextlib.AbstractContextManager
 def _capturing(graph: Graph, options: Options) -> Iterator[Graph]:
     handle = graph._handle
     recording = Recording(handle, options)
-    with contextlib.ExitStack() as stack:
+    with keeping_graphs(), contextlib.ExitStack() as stack:
         if "cupy" in sys.modules:
             from identity.graph.cupy_memory import private_pool
 

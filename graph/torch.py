@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from identity.errors import CaptureError, InputError
-from identity.graph.guard import Guard, Guarded
+from identity.graph.guard import Guard, Guarded, keeping_graphs
 from identity.graph.memory import scrub_stack
 from identity.graph.recording import Options, Recording
 
@@ -91,7 +91,7 @@ def _guarded(cls: type) -> type:
 @contextlib.contextmanager
 def _capturing(graph: Graph, plain: Any, pool: Any, options: Options) -> Iterator[Graph]:
     before = torch.cuda.current_stream()
-    with torch.cuda.device(plain.capture_stream.device):
+    with keeping_graphs(), torch.cuda.device(plain.capture_stream.device):
         recording = begin(options, plain.capture_stream)
         try:
             plain.__enter__()

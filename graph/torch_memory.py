@@ -18,9 +18,9 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from identity.errors import CaptureError
 from identity.graph.allocations import Allocation, Index, Region, buffer_at, end, flagged
 from identity.graph.recorder import OWN
+from identity.graph.torch_layout import storage_offsets
 
 Pool = tuple[int, int]
 
@@ -35,28 +35,12 @@ _pools: dict[int, tuple[int, Pool | None]] = {}
 _shared_pools: set[Pool] = set()
 
 
-@cache
-def _offsets() -> tuple[int, int]:
-    """Where a StorageImpl has its data pointer and its size: found, then proved, on a sample."""
-    storage = torch.UntypedStorage(12345, device="cpu")
-    reference = StorageWeakRef(storage)
-    words = (ctypes.c_uint64 * 10).from_address(reference.cdata)
-    if {storage.data_ptr(), 12345} <= set(words):
-        start, size = list(words).index(storage.data_ptr()), list(words).index(12345)
-        storage.resize_(54321)
-        follows = (words[start], words[size]) == (storage.data_ptr(), 54321)
-        del storage
-        if follows and not words[start]:
-            return start * 8, size * 8
-    raise CaptureError(f"the storages of PyTorch {torch.__version__} cannot be watched")
-
-
 def track_storage(storage: Any) -> Allocation:
     start, size = storage.data_ptr(), storage.nbytes()
     if (known := _storages.find(start)) and start + size - 1 in known:
         return known
     reference = StorageWeakRef(storage)
-    start_word, size_word = (reference.cdata + offset for offset in _offsets())
+    start_word, size_word = (reference.cdata + offset for offset in storage_offsets())
     kind = "a tensor" if storage.is_cuda else "a pinned tensor"
     return _storages.add(Allocation(start, size, kind, start_word, size_word, reference))
 
@@ -97,10 +81,19 @@ def _track_all(objects: list[Any]) -> None:
                 track(tensor.grad)
 
 
+def _segments(pool: Pool | None) -> Any:
+    arguments = (*(pool or (0, 0)), False)  # (0, 0) is every pool; False leaves out the history
+    # PyTorch drops a reference to each of these that it never took (pytorch/pytorch#196366), which
+    # crashes once a pool's number is above 256. Where that is mended, this leaks one integer.
+    for argument in arguments:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(argument))
+    return torch._C._cuda_memorySnapshot(arguments)["segments"]
+
+
 class _Snapshot:
     def __init__(self, pool: Pool | None = None) -> None:
         native = torch.cuda.is_initialized() and torch.cuda.get_allocator_backend() == "native"
-        segments = torch.cuda.memory_snapshot(pool, include_traces=False) if native else []
+        segments = _segments(pool) if native else []
         self.segments = sorted(segments, key=lambda segment: segment["address"])
 
     def segment(self, address: int) -> Any:

@@ -1,7 +1,7 @@
 """Watching PyTorch modules and optimizers, through weak references.
 
 `read` runs before every replay, so its loops all run in C. `gc.get_referents` is there as the one
-call that lists the values of many dicts at once.
+call that lists the contents of many dicts and lists at once.
 """
 
 import weakref
@@ -14,12 +14,13 @@ from typing import Any
 import torch
 
 from identity.graph import values
+from identity.graph.torch_layout import fingerprinter
 from identity.graph.values import Held
 from identity.graph.watching import Description, Watcher
 
 _address = torch._C.TensorBase.data_ptr
-_training, _modules = itemgetter("training"), itemgetter("_modules")
-_parameters, _buffers = itemgetter("_parameters"), itemgetter("_buffers")
+_training, _params = itemgetter("training"), itemgetter("params")
+_CONTENTS = itemgetter("_modules"), itemgetter("_parameters"), itemgetter("_buffers")
 
 
 def claim(
@@ -33,15 +34,15 @@ def claim(
 
     modules, optimizers = take(torch.nn.Module), take(torch.optim.Optimizer)
     watchers: list[Watcher] = []
-    covered: dict[int, str] = {}
+    names: dict[int, str] = {}
     for index, (name, module) in enumerate(modules):
         prefix = name or (f"{type(module).__name__}{index}" if len(modules) > 1 else "")
         watchers.append(_Module(prefix, module))
         if optimizers:
-            covered = {id(p): path for path, p in module.named_parameters(prefix)} | covered
+            names = {id(p): path for path, p in module.named_parameters(prefix)} | names
     for index, (name, optimizer) in enumerate(optimizers):
         title = name or "optimizer" + f" {index}" * (len(optimizers) > 1)
-        watchers.append(_Optimizer(title, optimizer, covered))
+        watchers.append(_Optimizer(title, optimizer, names))
     taken = {id(item) for _, item in modules + optimizers}
     return watchers, [(name, item) for name, item in named if id(item) not in taken]
 
@@ -88,36 +89,28 @@ class _Module:
         self._references = list(map(weakref.ref, modules))
         states = list(map(vars, modules))
         self._moded = ["training" in state for state in states]
-        self._parents = [bool(state["_modules"]) for state in states]
-        self._with_parameters = [bool(state["_parameters"]) for state in states]
-        self._with_buffers = [bool(state["_buffers"]) for state in states]
-        self._tensor_mask = list(map(_has_address, self._held(states)))
+        self._filled = [(get, [bool(get(state)) for state in states]) for get in _CONTENTS]
+        self._fingerprint = fingerprinter(self._held(states))
 
     def _held(self, states: list[Any]) -> list[Any]:
-        return get_referents(
-            *map(_parameters, compress(states, self._with_parameters)),
-            *map(_buffers, compress(states, self._with_buffers)),
-        )
+        dicts: list[Any] = []
+        for get, filled in self._filled:
+            dicts += map(get, compress(states, filled))
+        return get_referents(*dicts)
 
     def read(self) -> object:
         if self._scripted:
             return self.describe()
         states = list(map(vars, map(call, self._references)))
-        return (
-            list(map(_training, compress(states, self._moded))),
-            list(map(id, get_referents(*map(_modules, compress(states, self._parents))))),
-            list(map(_address, compress(self._held(states), self._tensor_mask))),
-        )
+        modes = list(map(_training, compress(states, self._moded)))
+        return modes, self._fingerprint(self._held(states))
 
 
 class _Optimizer:
-    def __init__(self, name: str, optimizer: Any, covered: dict[int, str]) -> None:
+    def __init__(self, name: str, optimizer: Any, names: dict[int, str]) -> None:
         self._name, self._optimizer = name, weakref.ref(optimizer)
-        known = [covered.get(id(p)) for p in _all_parameters(optimizer)]
-        self._titles = dict(enumerate(known))
-        # A watched module already reads its parameters' addresses, the dearest part of a check.
-        self._identify = id if all(known) else _address
-        self._tensor_mask: list[bool] = []
+        self._titles = dict(enumerate(names.get(id(p)) for p in _all_parameters(optimizer)))
+        self._fingerprint = fingerprinter([])
 
     def tensors(self) -> Iterator[tuple[str, object]]:
         optimizer: Any = self._optimizer()
@@ -138,7 +131,7 @@ class _Optimizer:
         optimizer = self._optimizer()
         if optimizer is None:
             return {}
-        self._tensor_mask = list(map(_has_address, get_referents(*optimizer.state.values())))
+        self._fingerprint = fingerprinter(_held_by(optimizer))
         description: Description = {
             name: Held(_address(value)) for name, value in self.tensors() if _has_address(value)
         }
@@ -151,17 +144,13 @@ class _Optimizer:
         optimizer = self._optimizer()
         if optimizer is None:
             return None
-        state = get_referents(*optimizer.state.values())
-        return (
-            list(map(_address, compress(state, self._tensor_mask))),
-            list(map(self._identify, _all_parameters(optimizer))),
-            [
-                value if type(value) in _PLAIN else _setting(value)
-                for group in optimizer.param_groups
-                for key, value in group.items()
-                if key != "params" and key != "param_names"
-            ],
-        )
+        settings = [
+            value if type(value) in _PLAIN else _setting(value)
+            for group in optimizer.param_groups
+            for key, value in group.items()
+            if key not in ("params", "param_names")
+        ]
+        return settings, self._fingerprint(_held_by(optimizer))
 
 
 _PLAIN = frozenset(values.IMMUTABLE)
@@ -174,4 +163,8 @@ def _setting(value: Any) -> object:
 
 
 def _all_parameters(optimizer: Any) -> Iterator[Any]:
-    return chain.from_iterable(map(itemgetter("params"), optimizer.param_groups))
+    return chain.from_iterable(map(_params, optimizer.param_groups))
+
+
+def _held_by(optimizer: Any) -> list[Any]:
+    return get_referents(*map(_params, optimizer.param_groups), *optimizer.state.values())

@@ -1,0 +1,68 @@
+"""Where the pointers are in the large structs that PyTorch's own kernels take.
+
+These are tables that are mostly left uninitialised, and so the source of nearly all stray words.
+A layout is only a guess from a type's name and size. The recorder uses it if every pointer that it
+yields leads to an allocation, and otherwise searches the whole struct.
+"""
+
+import re
+from typing import NamedTuple
+
+from identity.graph.launches import Dim3
+
+_TENSOR_LIST = re.compile(
+    r"(?P<fused>FusedOptimizer)?TensorList(?:ScalarList)?Metadata"
+    r"<(?:(?P<scalar>float|double), )?(?P<rows>\d)>$"
+)
+_SCALAR_SIZES = {None: 0, "float": 4, "double": 8}
+
+
+class Layout(NamedTuple):
+    pointers: list[int]
+    rest: bytes = b""  # what may hold more
+
+
+def words(data: bytes) -> list[int]:
+    return memoryview(data)[: len(data) // 8 * 8].cast("Q").tolist()
+
+
+def layout(spelling: str, data: bytes, grid: Dim3) -> Layout | None:
+    """For an argument whose type is spelt so in C++; None if nothing is known about it."""
+    if spelling.startswith("OffsetCalculator<"):
+        return Layout([])
+    if not spelling.startswith("at::"):
+        return None
+    name = spelling.partition("<")[0].rpartition("::")[2]
+    match name:
+        case "TensorInfo":  # a pointer, then sizes and strides
+            return Layout(words(data[:8]))
+        case "TensorListAddresses":
+            return Layout(words(data)[: grid[0]])
+        case "CatArrInputTensorMetadata":
+            return Layout([word for word in words(data)[: grid[1]] if word])
+        case "ReduceOp":  # two offset calculators, then source, target and buffers
+            return Layout(words(data[-64:-48]), data[-48:])
+        case "gpu_kernel_impl" | "gpu_kernel_impl_nocast" if len(data) >= 416:
+            # An offset calculator for n operands, then their pointers, then the functor.
+            operands = (len(data) - 304) // 108
+            start = -(-(304 + 100 * operands) // 8) * 8
+            end = start + 8 * operands
+            return Layout(words(data[start:end]), data[end:]) if end <= len(data) else None
+    match = _TENSOR_LIST.search(spelling)
+    return _tensor_list(match, data, grid[0]) if match else None
+
+
+def _tensor_list(match: re.Match[str], data: bytes, blocks: int) -> Layout | None:
+    """Rows of addresses and one of sizes, then each block's tensor and each block's chunk."""
+    rows, fused, scalar = int(match["rows"]), bool(match["fused"]), match["scalar"]
+    # Releases that pass more than 4 KiB of arguments have longer tables, with wider indices.
+    most_blocks, index_size = (320, 1) if len(data) <= 4096 else (2240, 2)
+    indices = len(data) - most_blocks * (index_size + 4) - (0 if scalar else 8)
+    columns, odd = divmod(indices, 8 * (rows + 1 + fused) + _SCALAR_SIZES[scalar])
+    last = indices + (blocks - 1) * index_size
+    tensors = int.from_bytes(data[last : last + index_size], "little") + 1
+    if odd or blocks > most_blocks or tensors > columns:
+        return None
+    table = words(data[:indices])
+    starts = [row * columns for row in [*range(rows), *[rows + 1] * fused]]  # the last: step counts
+    return Layout([word for start in starts for word in table[start : start + tensors]])

@@ -1,0 +1,301 @@
+"""The guard's decisions, on real PyTorch storages in host memory. These need no GPU."""
+
+import copy
+import dataclasses
+import gc
+import pickle
+import threading
+import weakref
+
+import pytest
+
+import identity
+from identity import IdentityWarning, StaleGraphError, policies
+from identity.errors import InputError
+from identity.graph import LaunchSet, allocations, probes, survey, watching
+from identity.graph.guard import Guard
+from identity.graph.recorder import Binding
+
+torch = pytest.importorskip("torch")
+from identity.graph import torch_memory  # noqa: E402
+from identity.graph.recapture import Budget  # noqa: E402
+
+NO_LAUNCHES = LaunchSet(())
+
+
+def guard(uses=None, watch=None, **keywords):
+    """The guard of a graph in which one kernel uses these tensors, and all that are watched."""
+    watchers = watching.watchers(watch)
+    named = [*(uses or {}).items(), *(pair for w in watchers for pair in w.tensors())]
+    bindings = {
+        t.data_ptr(): Binding(
+            torch_memory.track_storage(t.untyped_storage()), name, True, {0: "k"}, {t.data_ptr()}
+        )
+        for name, t in reversed(named)
+        if isinstance(t, torch.Tensor) and t.ndim and "unused" not in name
+    }
+    keywords = {"place": "train.py:41", "locator": lambda: lambda address: None, **keywords}
+    made = Guard(NO_LAUNCHES, list(bindings.values()), watchers=watchers, **keywords)
+    assert made.changes() == made.changes() == ()
+    return made
+
+
+def told(made):
+    return [f"{change.subject} {change.what}" for change in made.changes()]
+
+
+@pytest.fixture
+def trained():
+    layers = torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 2, bias=False)
+    model = torch.nn.Sequential(*layers)
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.randn(3, 4)).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return [model, optimizer]
+
+
+@pytest.mark.parametrize(
+    ("change", "what"),
+    [
+        (lambda held: held.clear(), "was freed"),
+        (lambda held: held[0].resize_(1 << 20), "was moved by a resize"),
+        (lambda held: held[0].untyped_storage().resize_(0), "was freed"),
+        (lambda held: held[0].set_(torch.ones(8)), "was freed"),
+        (lambda held: setattr(held[0], "data", torch.ones(8)), "was freed"),
+    ],
+)
+def test_the_end_of_a_storage_is_seen_whichever_thread_ends_it(change, what):
+    held = [torch.ones(8)]
+    made = guard({"x": held[0]})
+    thread = threading.Thread(target=change, args=[held])
+    thread.start()
+    thread.join()
+    assert told(made) == [f"x {what}"]
+
+
+def test_a_free_while_an_exception_is_in_flight_is_seen_and_leaves_it_alone():
+    held = [torch.ones(8)]
+    made = guard({"x": held[0]})
+    with pytest.raises(RuntimeError, match="invalid for input of size 8"):
+        held.pop().view(7)
+    assert told(made) == ["x was freed"]
+
+
+def test_an_alias_keeps_a_storage_sound_and_graphs_share_its_allocation():
+    x = torch.ones(8)
+    first, second, alias = guard({"x": x}), guard({"x": x}), x[2:]
+    assert first.bindings[0].allocation is second.bindings[0].allocation
+    del x
+    alias.mul_(2)
+    assert told(first) == []
+    del alias
+    assert told(first) == told(second) == ["x was freed"]
+
+
+def test_the_message_says_what_where_and_what_to_do(trained):
+    model, optimizer = trained
+    made = guard(watch=trained)
+    model[0].weight.data = torch.ones(4, 4)
+    optimizer.param_groups[0]["lr"] = 0.0005
+    with pytest.raises(StaleGraphError) as caught:
+        made.check()
+    assert str(caught.value).splitlines() == [
+        "the graph cannot be replayed: 2 things changed since capture (train.py:41)",
+        "  0.weight                was replaced; 1 launch uses it, k",
+        "  optimizer lr (group 0)  0.001 -> 0.0005; a float is baked in, use a tensor lr",
+        "Capture again, or update tensors in place with copy_(); put the value back.",
+    ]
+    assert pickle.loads(pickle.dumps(caught.value)).changes == made.changes()
+
+
+def set_data(tensor):
+    tensor.data = tensor.data.clone()
+
+
+@pytest.mark.parametrize(
+    ("change", "subject"),
+    [
+        (lambda m, o: set_data(m[0].bias), "0.bias"),
+        (lambda m, o: setattr(m[0], "bias", None), "0.bias"),
+        (lambda m, o: setattr(m[1], "running_mean", torch.ones(4)), "1.running_mean"),
+        (lambda m, o: m.__setitem__(2, copy.deepcopy(m[2])), "2.weight"),
+        (lambda m, o: m.load_state_dict(copy.deepcopy(m.state_dict()), assign=True), "1.weight"),
+        (lambda m, o: torch.utils.swap_tensors(m[1].running_var, torch.ones(4)), "1.running_var"),
+        (lambda m, o: m.double(), "0.weight"),
+        (lambda m, o: m[1].eval(), "Sequential mode"),
+        (lambda m, o: set_data(o.state[m[0].bias]["exp_avg"]), "optimizer exp_avg of 0.bias"),
+        (lambda m, o: o.state.clear(), "optimizer exp_avg_sq of 2.weight"),
+        (lambda m, o: o.param_groups[0].update(betas=(0.8, 0.999)), "optimizer betas (group 0)[0]"),
+        (lambda m, o: o.add_param_group({"params": [torch.ones(1)]}), "optimizer parameter count"),
+    ],
+)
+def test_a_watched_change_is_seen_though_everything_old_lives(change, subject, trained):
+    model, optimizer = trained
+    made = guard(watch=trained)
+    states = [t for state in optimizer.state.values() for t in state.values()]
+    alive = [*model, *(t.untyped_storage() for t in (*model.state_dict().values(), *states))]
+    change(model, optimizer)
+    assert subject in [change.subject for change in made.changes()]
+    assert "memory" not in [change.cause for change in made.changes()], alive
+
+
+def test_an_optimizer_that_is_watched_alone_sees_its_parameters(trained):
+    model, optimizer = trained
+    made, old = guard(watch=optimizer), model[0].bias.data
+    set_data(model[0].bias)
+    assert told(made) == ["optimizer parameter 1 was replaced"]
+    model[0].bias.data = old
+    assert told(made) == []
+
+
+def test_training_and_harmless_changes_raise_no_alarm(trained):
+    model, optimizer = trained
+    model.unused = torch.nn.Parameter(torch.ones(2))
+    made = guard(watch=trained)
+    model(torch.randn(3, 4)).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    model.load_state_dict(copy.deepcopy(model.state_dict()))
+    torch.optim.lr_scheduler.StepLR(optimizer, 10)
+    model.eval().train()
+    model.unused = torch.nn.Parameter(torch.ones(2))
+    model.append(torch.nn.ReLU())
+    assert told(made) == told(made) == []
+    set_data(model[2].weight)
+    assert told(made) == ["2.weight was replaced"]
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, torch.jit.script], ids=["plain", "script"])
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_wrapped_module_is_watched_too(wrap, trained):
+    model = wrap(trained[0])
+    made = guard(watch={"net": model})
+    set_data(next(model.parameters()))
+    assert told(made) == ["net.0.weight was replaced"]
+
+
+def test_a_sound_check_describes_nothing(trained, monkeypatch):
+    made = guard(watch=trained)
+    monkeypatch.setattr(made, "_work_out", lambda: pytest.fail("took the slow path"))
+    made.check()
+
+
+def test_the_guard_keeps_neither_tensors_nor_modules_nor_itself_alive(trained):
+    made = guard(watch=trained)
+    references = [weakref.ref(it) for it in (*trained, *trained[0].parameters())]
+    trained.clear()
+    gc.collect()
+    assert all(reference() is None for reference in references)
+    assert {change.what for change in made.changes()} == {"was freed"}
+    assert made in identity.graph.live()
+    reference = weakref.ref(made)
+    del made
+    assert reference() is None
+
+
+def test_values_are_watched_however_they_are_held():
+    @dataclasses.dataclass
+    class Config:
+        tiles: list
+        dtype: object = torch.float32
+        clip: float = float("nan")
+
+    config, scale = Config([32, 64]), 2.0
+    watch = {"config": config, "scale": lambda: scale, "steps": 4}
+    made = guard(watch=watch)
+    config.tiles[1], config.dtype, scale, watch["steps"] = 128, torch.half, 3.0, 5
+    assert told(made) == [
+        "config.tiles[1] 64 -> 128",
+        "config.dtype torch.float32 -> torch.float16",
+        "scale 2.0 -> 3.0",
+        "watch['steps'] 4 -> 5",
+    ]
+    config.tiles[1], config.dtype, scale, watch["steps"] = 64, torch.float32, 2.0, 4
+    assert told(made) == []
+
+
+def test_a_function_that_gives_another_tensor_or_none_is_a_change():
+    held = {"x": torch.ones(8)}
+    old, made = held["x"], guard(watch={"x": lambda: held["x"]})
+    old.add_(1)
+    assert told(made) == []
+    held["x"] = old.clone()
+    assert told(made) == ["x was replaced"]
+    del held["x"]
+    assert told(made) == ["something that is watched cannot be read: KeyError('x')"]
+
+
+def test_a_value_that_can_never_change_is_refused():
+    with pytest.raises(InputError, match="lambda: scale"):
+        watching.watchers(0.5)
+
+
+def test_on_stale_raises_warns_once_or_calls_back():
+    settings, errors = {"on": 1}, []
+    raising, warning, calling = (
+        guard(watch=[settings], on_stale=way) for way in ("raise", "warn", errors.append)
+    )
+    settings["on"] = 2
+    with pytest.raises(StaleGraphError):
+        raising.before_replay()
+    with pytest.warns(IdentityWarning, match="replayed anyway"):
+        warning.before_replay()
+    warning.before_replay()
+    calling.before_replay()
+    assert errors[0].changes == calling.changes() != ()
+    with pytest.raises(StaleGraphError):
+        warning.check()
+
+
+def test_a_policy_matters_while_it_differs_from_the_captured_one():
+    policies.declare("numerics", policies.Contracts(["tf32"]))
+    made = guard(probes=[probes.policies(policies.live(), NO_LAUNCHES, None)])
+    policies.declare("later", policies.Contracts([]))
+    policies.declare("numerics", policies.Contracts(["tf32"], revision=2))
+    assert told(made) == ["policy numerics revision: 1 -> 2"]
+    policies.withdraw("numerics")
+    assert told(made) == ["policy numerics was withdrawn"]
+    policies.declare("numerics", policies.Contracts(["tf32"]))
+    with torch.backends.cudnn.flags(enabled=False):
+        assert told(made)[0].startswith("policy torch cudnn: True -> False")
+    assert told(made) == []
+
+
+@pytest.mark.parametrize(("size", "accepted"), [(64, True), (32, False), (None, False)])
+def test_rebind_accepts_only_memory_that_is_as_large(size, accepted):
+    old, new = allocations.flagged(4096, 64, "old"), size and allocations.flagged(4096, size, "new")
+    binding = Binding(old, "x", True, {0: "k"}, {4096})
+    made = Guard(NO_LAUNCHES, [binding], place="", locator=lambda: lambda address: new)
+    allocations.end(old)
+    if accepted:
+        made.rebind()
+        assert told(made) == []
+        allocations.end(new)
+    else:
+        with pytest.raises(StaleGraphError, match="nothing as large"):
+            made.rebind()
+    assert told(made) == ["x was freed"]
+
+
+def test_an_index_finds_only_the_living_and_forgets_the_dead():
+    index = allocations.Index()
+    for start in range(512, 512 * 5000, 512):
+        allocations.end(index.add(allocations.flagged(start, 256, "small")))
+    large = index.add(allocations.flagged(256, 1 << 30, "large"))
+    assert len(list(index)) <= 1024
+    assert (index.find(255), index.find(1 << 29), index.find(1 << 31)) == (None, large, None)
+
+
+def test_variables_are_named_and_not_kept_alive(trained):
+    x, pair, model = torch.ones(1), (torch.ones(1), 3), trained[0]
+    names = {id(v): name for name, v in reversed(list(survey.named([], survey.user_frames()[:1])))}
+    assert [names[id(t)] for t in (x, pair[0], model[0].bias)] == ["x", "pair[0]", "model.0.bias"]
+    reference = weakref.ref(x)
+    del x
+    assert reference() is None
+
+
+def test_the_recapture_budget_comes_back_as_the_window_moves():
+    budget = Budget(2, 100)
+    assert [budget.spend(call) for call in (1, 2, 3, 100, 101, 102, 103)] == [1, 1, 0, 0, 1, 1, 0]
