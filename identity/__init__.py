@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from identity.audit.agree import agree as agree
     from identity.cache import Artifact as Artifact
     from identity.cache import compile as compile
+    from identity.integrations import install as install
+    from identity.integrations import uninstall as uninstall
     from identity.records import record as record
 
 __version__ = "0.1.0"
@@ -37,7 +39,9 @@ _HOMES = {
     "ArtifactSet": "artifacts",
     "agree": "audit.agree",
     "compile": "cache",
+    "install": "integrations",
     "record": "records",
+    "uninstall": "integrations",
 }
 
 

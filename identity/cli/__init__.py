@@ -13,10 +13,14 @@ from identity.errors import IdentityError
 # Each is `command` in the module of its name, which is imported only when it runs.
 _COMMANDS = (
     "audit",
+    "bridge",
     "cache",
     "compile",
     "diff",
     "keygen",
+    "ledger",
+    "run",
+    "selftest",
     "verify",
 )
 

@@ -1,0 +1,82 @@
+"""The host's side of known.cu: its answers, and timed launches of its kernels."""
+
+import contextlib
+import ctypes
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from identity import device
+from identity.cache.launching import Kernel
+from identity.driver import call
+from identity.errors import DriverError
+from identity.verify.memory import DeviceArray
+
+SOURCE = Path(__file__).with_name("known.cu")
+LETTER = b"the little gpu man says you've got mail"
+N, CHECKSUM = 1 << 20, 392344090.5  # of the sum of `operands()`
+
+_CHUNK = 1 << 20
+
+Floats = NDArray[np.float32]
+
+
+class Shape(NamedTuple):
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    shared_memory: int = 0
+
+
+def gpu(purpose: str) -> device.Device:
+    if not (found := device.devices()):
+        raise DriverError(f"{purpose} needs a GPU, and the NVIDIA driver is missing or finds none")
+    return found[device.current_ordinal()]
+
+
+def operands() -> tuple[Floats, Floats]:
+    i = np.arange(N)
+    return (i % 1000 * 0.5).astype(np.float32), (i % 997 * 0.25).astype(np.float32)
+
+
+def wrong_sums(a: Floats, b: Floats, c: Floats) -> int:
+    """A NaN is as good as any other: GPUs and CPUs give them different bits."""
+    with np.errstate(all="ignore"):
+        right = a + b
+    return int(np.count_nonzero((c != right) & ~(np.isnan(c) & np.isnan(right))))
+
+
+def wrong_letters(text: NDArray[np.uint8]) -> int:
+    right = np.frombuffer(LETTER.ljust(text.size, b"\0"), np.uint8, text.size)
+    return int(np.count_nonzero(text != right))
+
+
+def checksum(c: Floats) -> float:
+    """Added in order, as a client's own loop would; NumPy's pairwise `sum` rounds otherwise."""
+    total = np.zeros(1)
+    with np.errstate(all="ignore"):
+        for start in range(0, c.size, _CHUNK):
+            total = np.concatenate([total, c[start : start + _CHUNK]]).cumsum()[-1:]
+    return float(total[0])
+
+
+def timed(kernel: Kernel, arrays: Sequence[DeviceArray], n: int, shape: Shape) -> int:
+    """Launch, wait, and return the nanoseconds between two events. Raises DriverError.
+
+    Straight through the driver, whose CUresult the bridge passes on, and cuda.core keeps.
+    """
+    function = call("cuModuleGetFunction", kernel.module.handle, kernel.symbol.encode())
+    values: list[Any] = [*(ctypes.c_uint64(a.address) for a in arrays), ctypes.c_uint32(n)]
+    table = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+    launch = *shape.grid, *shape.block, shape.shared_memory, 0, ctypes.addressof(table), 0
+    with contextlib.ExitStack() as stack:
+        start, end = events = [call("cuEventCreate", 0) for _ in range(2)]
+        for event in events:
+            stack.callback(call, "cuEventDestroy", event)
+        call("cuEventRecord", start, 0)
+        call("cuLaunchKernel", function, *launch)
+        call("cuEventRecord", end, 0)
+        call("cuEventSynchronize", end)
+        return round(float(call("cuEventElapsedTime", start, end)) * 1e6)

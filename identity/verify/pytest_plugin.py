@@ -1,0 +1,43 @@
+"""The `verify_kernel` fixture. Every pytest run imports this, so all else waits for its use."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    from identity.verify.verdict import Verdict
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("identity", "kernel verification")
+    group.addoption("--identity-ledger", metavar="FILE", help="default: identity-ledger.json")
+    group.addoption("--identity-force", action="store_true", help="check passed claims again")
+
+
+@pytest.fixture
+def verify_kernel(request: pytest.FixtureRequest) -> "Callable[..., Verdict]":
+    """identity.verify.check with the project's ledger. Fails the test unless the code passes."""
+    from identity import device
+    from identity.policies import ledger_file
+
+    if not device.devices():
+        pytest.skip("needs a CUDA device")
+    from identity.verify.harness import check
+
+    config = request.config
+    ledger = config.getoption("--identity-ledger") or ledger_file.find(config.rootpath)
+    defaults = {
+        "ledger": config.invocation_params.dir / ledger,  # tests change the working directory
+        "force": config.getoption("--identity-force"),
+    }
+
+    def verify(code: Any, probes: Any, **keywords: Any) -> "Verdict":
+        if getattr(code, "__name__", None) == "<lambda>":
+            keywords.setdefault("name", request.node.name)
+        verdict = check(code, probes, **defaults | keywords)
+        if not verdict:
+            pytest.fail(str(verdict), pytrace=False)
+        return verdict
+
+    return verify

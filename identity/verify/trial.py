@@ -1,0 +1,201 @@
+"""The claims about one piece of code in one dtype: their keys, and the runs that check them."""
+
+import os
+import traceback
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+from identity import device
+from identity.artifacts import ArtifactIdentity
+from identity.cache.launching import Kernel
+from identity.errors import DriverError, InputError, PolicyError
+from identity.graph.launches import LaunchSet, Other
+from identity.libraries import Binary
+from identity.policies.ledger import PROTOCOL, Bound, Claim, Entry, Key, Ledger, Outcome, platform
+from identity.verify import claims, memory
+from identity.verify.claims import POISONS, REPEATS, Judgement, Outputs
+from identity.verify.frameworks import FRAMEWORKS, Framework
+from identity.verify.probes import Arguments, HostArray, Probes, Use, draw, fingerprint
+from identity.verify.rig import Rig, evaluate
+from identity.verify.verdict import Result
+
+_LONGEST_EVIDENCE = 400
+
+
+class Plan(NamedTuple):
+    name: str
+    code: Callable[..., Any]
+    arrays: str
+    launch: Mapping[str, tuple[int, ...]]
+    probes: Probes
+    dtype: str
+    seed: int
+    reference: Callable[..., Any] | None
+    reference_probes: Probes
+    rtol: float
+    atol: float
+
+
+class Subject(NamedTuple):
+    """What the ledger knows the code by."""
+
+    code: str | None = None
+    kernels: tuple[tuple[str, str], ...] = ()
+    output: str | None = None
+
+
+class Trial:
+    def __init__(self, plan: Plan, ledger: Ledger | None) -> None:
+        """Without a ledger, nothing is skipped and no entry is made."""
+        self._plan, self._ledger = plan, ledger
+        self._crash: Exception | None = None  # of the run that was to identify a callable
+        self.entries: list[Entry] = []
+
+    def check(self, claim: Claim) -> Result:
+        result = partial(Result, self._plan.dtype, claim)
+        # What goes wrong before the code runs says nothing about it, so the ledger is not told.
+        try:
+            memory.wait()
+        except DriverError as error:
+            return result(Outcome.FAIL, f"the context had crashed before this claim ({error})")
+        try:
+            rig, key = self._rig, self._key(claim)
+        except PolicyError:
+            raise
+        except Exception as error:
+            return result(Outcome.FAIL, f"setting up raised {_described(error)}")
+        if key and self._ledger and (entry := self._ledger.earlier_pass(key, self._subject.output)):
+            return result(entry.outcome, entry.evidence, skipped=True)
+        judgement = self._judge(claim, rig)
+        if key:
+            now = datetime.now(UTC).isoformat(timespec="seconds")
+            _, kernels, output = self._subject
+            self.entries.append(Entry(key, *judgement, now, kernels, output))
+        return result(*judgement)
+
+    def _judge(self, claim: Claim, rig: Rig) -> Judgement:
+        try:
+            if self._crash:
+                raise self._crash
+            judgement = self._run(claim, rig)
+            memory.wait()
+        except PolicyError:
+            raise
+        except Exception as error:
+            return Judgement(Outcome.FAIL, f"raised {_described(error)}")
+        return judgement
+
+    def _run(self, claim: Claim, rig: Rig) -> Judgement:
+        match claim:
+            case Claim.BIT_STABLE:
+                return claims.bit_stable(rig.run(POISONS[n % 2]) for n in range(REPEATS))
+            case Claim.WITHIN_BOUND:
+                if self._bound is None:
+                    return Judgement(Outcome.NO_REFERENCE, "no reference was given")
+                return claims.within_bound(map(rig.run, POISONS), self._expected, self._bound)
+            case Claim.GRAPH_REPLAY:
+                replayed = rig.replay(POISONS[0], self._changed)
+                return claims.replay_matches(rig.run(POISONS[1], self._changed), replayed)
+
+    def _key(self, claim: Claim) -> Key | None:
+        plan = self._plan
+        bound = self._bound if claim is Claim.WITHIN_BOUND else None
+        probes = self._arguments + (self._changed if claim is Claim.GRAPH_REPLAY else ())
+        if self._ledger is None:
+            return None
+        here = platform(device.current_ordinal())
+        what = plan.name, plan.dtype, claim, self._subject.code, plan.launch
+        return Key(*what, fingerprint(probes), bound, here, PROTOCOL)
+
+    @cached_property
+    def _subject(self) -> Subject:
+        code = self._plan.code
+        if isinstance(code, Kernel):
+            digest = code.module.artifact.digest
+            return Subject(fingerprint([digest, code.symbol]), ((code.name, digest),))
+        try:
+            output = fingerprint(self._rig.run())
+        except Exception as error:
+            self._crash = error
+            return Subject()
+        try:
+            return identify(self._rig.capture())._replace(output=output)
+        except PolicyError:
+            raise
+        except Exception:  # code that cannot be captured has no identity, but may be right
+            return Subject()
+
+    @cached_property
+    def _framework(self) -> Framework:
+        return FRAMEWORKS[self._plan.arrays]()
+
+    @cached_property
+    def _rig(self) -> Rig:
+        code, launch = self._plan.code, dict[str, Any](self._plan.launch)
+        if "shared_memory" in launch:
+            (launch["shared_memory"],) = launch["shared_memory"]
+        if isinstance(code, Kernel) or self._plan.arrays == "plain":
+            code = partial(code, stream=self._framework.stream, **launch)
+        return Rig(self._framework, code, self._arguments)
+
+    @cached_property
+    def _arguments(self) -> Arguments:
+        return draw(self._plan.probes, self._plan.dtype, self._plan.seed)
+
+    @cached_property
+    def _changed(self) -> Arguments:
+        return changed(
+            self._arguments, draw(self._plan.probes, self._plan.dtype, self._plan.seed + 1)
+        )
+
+    @cached_property
+    def _expected(self) -> Outputs:
+        plan = self._plan
+        assert plan.reference
+        arguments = draw(plan.reference_probes, plan.dtype, plan.seed)
+        return evaluate(
+            self._framework, plan.reference, arguments, on_device=plan.arrays != "plain"
+        )
+
+    @cached_property
+    def _bound(self) -> Bound | None:
+        if self._plan.reference is None:
+            return None
+        return Bound(self._plan.rtol, self._plan.atol, fingerprint(self._expected))
+
+
+def identify(launches: LaunchSet) -> Subject:
+    """A launch set identifies code only if all the code in it is known."""
+    codes = [kernel.code for kernel in launches.kernels]
+    unknown = any(code is None or (isinstance(code, Binary) and not code.sha256) for code in codes)
+    opaque = any(isinstance(node, Other) and node.opaque for node in launches.walk())
+    kernels = {
+        (kernel.name, kernel.code.digest)
+        for kernel in launches.kernels
+        if isinstance(kernel.code, ArtifactIdentity)
+    }
+    return Subject(None if unknown or opaque else launches.digest, tuple(sorted(kernels)))
+
+
+def changed(first: Arguments, second: Arguments) -> Arguments:
+    """`first` with the arrays of `second`. A graph bakes in numbers and shapes, so those stay."""
+
+    def layout(arguments: Arguments) -> list[object]:
+        return [isinstance(a, HostArray) and (a.use, a.dtype, a.stored.shape) for a in arguments]
+
+    if layout(first) != layout(second):
+        raise InputError("the probes give arrays of other shapes or dtypes for another seed")
+    mixed = tuple(b if isinstance(a, HostArray) else a for a, b in zip(first, second, strict=True))
+    has_inputs = any(isinstance(a, HostArray) and a.use is not Use.OUTPUT for a in first)
+    if has_inputs and fingerprint(mixed) == fingerprint(first):
+        raise InputError("the probes give the same inputs for another seed; draw from probe.rng")
+    return mixed
+
+
+def _described(error: Exception) -> str:
+    """Short, and without the traceback's folders, since it goes into git."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    place = f"{os.path.basename(frame.filename)}:{frame.lineno}"
+    return f"{type(error).__name__} at {place}: {' '.join(str(error).split())}"[:_LONGEST_EVIDENCE]

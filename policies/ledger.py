@@ -1,0 +1,154 @@
+"""The verification ledger: which claims were checked, on which code and GPU, and how they fared."""
+
+import enum
+from collections.abc import Iterable, Mapping
+from functools import cache
+
+from identity import device
+from identity.device import Device, Driver
+from identity.errors import InputError
+from identity.files import FileHashes
+from identity.records import digest, record
+
+# Raised whenever the way in which a claim is checked changes, which makes every claim due again.
+PROTOCOL = 1
+
+
+class Claim(enum.StrEnum):
+    BIT_STABLE = "bit-stable"
+    WITHIN_BOUND = "within-bound"
+    GRAPH_REPLAY = "graph-replay"
+
+
+def claims_of(names: Iterable[str]) -> tuple[Claim, ...]:
+    """Raises InputError unless `names` are one or more claims."""
+    wanted = [names] if isinstance(names, str) else list(names)
+    if not wanted or any(name not in tuple(Claim) for name in wanted):
+        raise InputError(f"claims are one or more of {', '.join(Claim)}, not {wanted}")
+    return tuple(claim for claim in Claim if claim in wanted)
+
+
+class Outcome(enum.StrEnum):
+    PASS = "pass"
+    FAIL = "fail"
+    NO_REFERENCE = "no-reference"
+
+
+@record("identity.ledger.platform")
+class Platform:
+    """What two machines must share for one's result to hold on the other."""
+
+    device: str
+    driver: str
+    libcuda: str | None  # its SHA-256; None if unknown
+
+    @classmethod
+    def of(cls, gpu: Device, driver: Driver) -> "Platform":
+        return cls(
+            gpu.name, driver.kernel_module or "CUDA {}.{}".format(*driver.api), driver.libcuda
+        )
+
+
+@record("identity.ledger.bound")
+class Bound:
+    """|result - reference| <= atol + rtol * |reference|"""
+
+    rtol: float
+    atol: float
+    # The digest of what the reference returned, which unlike its source covers all that it calls.
+    reference: str
+
+
+@record("identity.ledger.key")
+class Key:
+    name: str
+    dtype: str
+    claim: Claim
+    code: str | None  # the digest of an artifact or of a launch set; None if unknown
+    launch: Mapping[str, tuple[int, ...]]  # empty for a callable, whose launch set has it
+    probes: str
+    bound: Bound | None
+    platform: Platform
+    protocol: int
+
+    @property
+    def digest(self) -> str:
+        return digest(self)
+
+
+@record("identity.ledger.entry")
+class Entry:
+    key: Key
+    outcome: Outcome
+    evidence: str
+    time: str
+    kernels: tuple[tuple[str, str], ...] = ()  # name and artifact digest of each that was run
+    # For a callable, the digest of one run's outputs. A launch set cannot see a constant inside a
+    # struct argument, nor the weights that a closure holds, and this can.
+    output: str | None = None
+
+
+@record("identity.ledger")
+class Ledger:
+    """Of two entries with one key the later stands, so no clock has a say in it."""
+
+    entries: tuple[Entry, ...] = ()
+
+    def merged(self, new: Iterable[Entry]) -> "Ledger":
+        """An entry replaces only one of the same key and outcome: a pass never erases a failure."""
+        entries = list(self.entries)
+        for entry in new:
+            entries = [e for e in entries if e.key != entry.key or e.outcome != entry.outcome]
+            entries.append(entry)
+        # Sorted, so that branches which verify different kernels change different lines.
+        return Ledger(tuple(sorted(entries, key=lambda e: (e.key.name, e.key.dtype, e.key.claim))))
+
+    def standing(self) -> tuple[Entry, ...]:
+        return tuple({entry.key.digest: entry for entry in self.entries}.values())
+
+    def earlier_pass(self, key: Key, output: str | None) -> Entry | None:
+        """The pass that makes checking this claim again needless."""
+        if key.code is None or key.platform.libcuda is None:
+            return None
+        last = next((entry for entry in reversed(self.entries) if entry.key == key), None)
+        return last if last and (last.outcome, last.output) == (Outcome.PASS, output) else None
+
+    def objection(
+        self,
+        artifact: str,
+        claims: Iterable[Claim],
+        platform: Platform | None,
+        kernel: str | None = None,
+    ) -> str | None:
+        """Why an artifact, or one kernel of it, does not count as verified; None if it does.
+
+        Each claim needs a pass and no standing failure, on `platform`, or on any if that is None.
+        """
+        if platform and platform.libcuda is None:
+            return "the driver's library cannot be identified, so no result applies to it"
+        about = tuple(
+            entry
+            for entry in self.entries
+            if entry.key.protocol == PROTOCOL
+            and platform in (None, entry.key.platform)
+            and any(code == artifact and kernel in (None, name) for name, code in entry.kernels)
+        )
+        standing = Ledger(about).standing()
+        for claim in claims:
+            by_outcome = {entry.outcome: entry for entry in standing if entry.key.claim == claim}
+            if failure := by_outcome.get(Outcome.FAIL):
+                key = failure.key
+                what = f"{key.name} failed {claim} in {key.dtype}"
+                return f"{what} (key {key.digest:.12}): {failure.evidence}"
+            if Outcome.PASS not in by_outcome:
+                where = f" on {platform.device}, driver {platform.driver}" if platform else ""
+                return f"its code ({artifact:.12}) has no pass of {claim}{where}"
+        return None
+
+
+@cache
+def platform(ordinal: int) -> Platform:
+    """Raises DriverError if there is no such device."""
+    gpu, driver = device.describe(ordinal), device.driver(FileHashes())
+    assert driver  # it has just described a device
+    return Platform.of(gpu, driver)

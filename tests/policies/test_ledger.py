@@ -1,0 +1,239 @@
+import json
+import os
+import time
+
+import pytest
+from click.testing import CliRunner
+from hypothesis import given
+from hypothesis import strategies as st
+
+from identity.cli import main
+from identity.errors import InputError
+from identity.policies import Candidate, Verified, ledger_file
+from identity.policies.ledger import PROTOCOL, Bound, Claim, Entry, Key, Ledger, Outcome, Platform
+from identity.records import replace
+from identity.records.declaration import roles
+from tests.support import REPO, finish, start
+
+SAMPLE = REPO / "fixtures/ledger-v1.json"
+HERE = Platform("GPU", "580.1", "c0da")
+BOUND = Bound(0.1, 0.0, "ref")
+KEY = Key("k", "float32", Claim.WITHIN_BOUND, "c0de", {"grid": (1,)}, "p", BOUND, HERE, PROTOCOL)
+
+
+def entry(outcome="pass", artifact="abc", **changes):
+    key = replace(KEY, **changes)
+    return Entry(key, Outcome(outcome), "evidence", "2026-01-01", ((key.name, artifact),))
+
+
+def add(path, *entries):
+    ledger_file.update(path, lambda ledger: ledger.merged(entries))
+
+
+def test_the_sample_of_version_1_opens_and_is_written_back_as_it_was():
+    ledger = ledger_file.read(SAMPLE)
+    assert ledger_file.render(ledger.merged([])) == SAMPLE.read_bytes()
+    assert {e.outcome for e in ledger.entries} == set(Outcome)
+
+
+def test_any_change_in_the_key_makes_a_claim_due():
+    changes = {
+        "name": ["other"],
+        "dtype": ["float16"],
+        "claim": [Claim.BIT_STABLE],
+        "code": ["edited"],
+        "launch": [{"grid": (2,)}],
+        "probes": ["other"],
+        "bound": [None, *(replace(BOUND, **{name: 9}) for name in roles(Bound))],
+        "platform": [replace(HERE, **{name: "other"}) for name in roles(Platform)],
+        "protocol": [PROTOCOL + 1],
+    }
+    assert list(changes) == list(roles(Key))
+    ledger = ledger_file.parse(ledger_file.render(Ledger((entry(),))))
+    assert ledger.earlier_pass(KEY, None) == entry()
+    assert ledger.earlier_pass(KEY, "another output") is None
+    for name, values in changes.items():
+        for value in values:
+            assert ledger.earlier_pass(replace(KEY, **{name: value}), None) is None
+
+
+@pytest.mark.parametrize(
+    "earlier",
+    [
+        entry(code=None),
+        entry(platform=replace(HERE, libcuda=None)),
+        entry("fail"),
+        entry("no-reference"),
+    ],
+)
+def test_only_a_pass_of_known_code_on_a_known_driver_is_skipped(earlier):
+    assert Ledger((earlier,)).earlier_pass(earlier.key, None) is None
+
+
+def test_the_last_result_stands_and_a_pass_keeps_the_failure_before_it():
+    ledger = Ledger().merged([entry(), entry("fail")])
+    assert ledger.earlier_pass(KEY, None) is None
+    ledger = ledger.merged([entry()])
+    assert (ledger.entries, ledger.standing()) == ((entry("fail"), entry()), (entry(),))
+
+
+def test_the_file_does_not_depend_on_who_finished_first(workdir):
+    add("a", entry(name="x"), entry(name="y"))
+    add("b", entry(name="y"), entry(name="x"))
+    assert (workdir / "a").read_text() == (workdir / "b").read_text()
+    assert sorted(os.listdir()) == ["a", "b"]
+
+
+WRITER = """
+    from tests.policies.test_ledger import add, entry
+    print(flush=True), input()
+    for n in range(int(sys.argv[2])):
+        add("ledger.json", entry(name=f"{sys.argv[1]}-{n}"))
+        print(n, flush=True)
+"""
+
+
+def writers(names, count):
+    processes = [start(WRITER, name, count) for name in names]
+    for process in processes:
+        process.stdout.readline()
+    for process in processes:
+        print(file=process.stdin, flush=True)
+    return processes
+
+
+def test_concurrent_and_killed_writers_lose_no_record(workdir):
+    (doomed,) = writers("x", 10_000)
+    for process in writers("abc", 15):
+        finish(process)
+    time.sleep(0.05)
+    doomed.kill()
+    reported = doomed.communicate()[0].split()
+    add("ledger.json", entry())  # its lock and its draft are in nobody's way
+    names = {e.key.name for e in ledger_file.read("ledger.json").entries}
+    assert names >= {f"{name}-{n}" for name in "abc" for n in range(15)}
+    assert names >= {f"x-{n}" for n in reported} > set()
+    assert os.listdir() == ["ledger.json"]
+
+
+GOOD = ledger_file.render(Ledger((entry(),)))
+DAMAGE = {
+    "not JSON": GOOD[:-9],
+    "some other JSON file": b"[]",
+    "version 2, and this release reads 1": GOOD.replace(b'"version": 1', b'"version": 2'),
+    r"entries\[0\].outcome should be Outcome": GOOD.replace(b'"pass"', b'"fine"'),
+    "unknown field, 'notes'": GOOD.replace(b'"entries"', b'"notes": 1, "entries"'),
+    "merge conflict": GOOD.replace(b"[\n", b"[\n<<<<<<< HEAD\n"),
+    "recursion": b"[" * 200_000,
+    "'entries' twice": GOOD.replace(b"\n]}", b'], "entries": []}'),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_a_damaged_ledger_is_named_and_never_overwritten(message, workdir):
+    (workdir / "l.json").write_bytes(DAMAGE[message])
+    for use in ledger_file.read, add:
+        with pytest.raises(InputError, match=f"the ledger l.json: .*{message}"):
+            use("l.json")
+    assert (workdir / "l.json").read_bytes() == DAMAGE[message]
+
+
+@given(st.integers(0, len(GOOD)), st.integers(0, 9), st.text('{}[]",:0-e.ntf\\', max_size=4))
+def test_an_edit_is_refused_or_survives_a_rewrite(at, cut, text):
+    try:
+        ledger = ledger_file.parse(GOOD[:at] + text.encode() + GOOD[at + cut :])
+    except InputError:
+        return
+    assert ledger_file.parse(ledger_file.render(ledger)) == ledger
+
+
+def test_what_is_no_ledger_file_is_refused_at_once(workdir):
+    os.mkfifo("pipe")
+    with open("huge", "wb") as file:
+        file.truncate(1 << 36)
+    for path, message in ("pipe", "not a regular"), (".", "not a regular"), ("huge", "32 MiB"):
+        with pytest.raises(InputError, match=message):
+            ledger_file.read(path)
+
+
+def test_a_ledger_as_an_editor_saves_it_reads_the_same():
+    for encoding in "utf-8-sig", "utf-16":
+        saved = GOOD.decode().replace("\n", "\r\n").encode(encoding)
+        assert ledger_file.parse(saved) == Ledger((entry(),))
+
+
+def test_a_link_and_the_files_mode_are_kept(workdir):
+    add("real/ledger.json", entry())
+    os.chmod("real/ledger.json", 0o660)
+    os.symlink("real/ledger.json", "link")
+    add("link", entry(name="second"))
+    assert len(ledger_file.read("real/ledger.json").entries) == 2
+    assert os.stat("real/ledger.json").st_mode & 0o777 == 0o660
+
+
+def test_the_nearest_ledger_is_found_unless_one_is_set(workdir, monkeypatch):
+    (below := workdir / "a/b").mkdir(parents=True)
+    assert ledger_file.find(below) == below / "identity-ledger.json"
+    add("identity-ledger.json")
+    assert ledger_file.find(below) == workdir / "identity-ledger.json"
+    monkeypatch.setenv("IDENTITY_LEDGER", "other.json")
+    assert str(ledger_file.find(below)) == "other.json"
+
+
+@pytest.mark.parametrize(
+    ("entries", "objection"),
+    [
+        (
+            [
+                entry(),
+                entry("fail", claim=Claim.BIT_STABLE),
+                entry("fail", artifact="old", code="o"),
+            ],
+            None,
+        ),
+        ([entry("no-reference", bound=None), entry("fail"), entry()], None),
+        ([], "has no pass of within-bound on GPU, driver 580.1"),
+        ([entry("no-reference")], "no pass"),
+        ([entry(artifact="edited")], "no pass"),
+        ([entry(name="sibling")], "no pass"),
+        ([entry(platform=replace(HERE, libcuda="newer"))], "no pass"),
+        ([entry(protocol=0)], "no pass"),
+        ([entry("fail", dtype="float16"), entry()], "k failed within-bound in float16"),
+    ],
+)
+def test_code_is_verified_by_a_pass_here_and_no_standing_failure(entries, objection):
+    found = Ledger().merged(entries).objection("abc", [Claim.WITHIN_BOUND], HERE, "k")
+    assert found is None if objection is None else objection in found
+
+
+def test_the_policy_takes_known_claims_and_lets_libraries_through():
+    assert Verified(claims="bit-stable").claims == ("bit-stable",)
+    assert Verified().refusal(Candidate("capture", "gemm", None)) is None
+    with pytest.raises(InputError, match="one or more of"):
+        Verified(claims=[])
+
+
+def test_the_command_shows_what_stands_as_text(workdir):
+    add(ledger_file.NAME, entry("fail"), entry(), entry("fail", name="[red]\x1b[2J"))
+
+    def shown(*arguments):
+        return CliRunner().invoke(main, ["ledger", *arguments]).stdout
+
+    assert "[red]\\x1b[2J" in shown()
+    assert shown().endswith("1 pass, 1 fail, 0 no-reference\n")
+    assert shown("--all").endswith("1 pass, 2 fail, 0 no-reference\n")
+    failed = json.loads(shown("--json"))["entries"][0]
+    assert shown("--forget", failed["digest"][:12]).endswith("1 pass, 0 fail, 0 no-reference\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["absent.json"], "no ledger at absent.json"), (["--forget", ""], "2 keys start with ''")],
+)
+def test_the_command_exits_2_and_changes_nothing_if_it_cannot_do_its_job(
+    arguments, message, workdir
+):
+    add(ledger_file.NAME, entry(), entry(name="second"))
+    result = CliRunner().invoke(main, ["ledger", *arguments])
+    assert (result.exit_code, len(ledger_file.read(ledger_file.NAME).entries)) == (2, 2)
+    assert message in result.stderr
