@@ -5,7 +5,7 @@ import re
 
 from identity import settings
 from identity.artifacts import Kind
-from identity.errors import InputError, ToolchainError
+from identity.errors import InputError
 from identity.files import FileHashes
 from identity.headers.manifest import Reader
 from identity.toolchain import discovery, harmless, programs
@@ -97,20 +97,17 @@ class Tileiras:
         """Compile an empty module in each version up to the tool's own."""
         major, newest = _versions(self._version)[0]
         accepted = []
+        target = f"--gpu-name=sm_{max(self._architectures, default=0)}"
         with programs.scratch() as folder:
-            source, target = (
-                folder / "empty",
-                f"--gpu-name=sm_{max(self._architectures, default=0)}",
-            )
+            source = folder / "empty"
             command = [self._path, target, str(source), "-o", str(folder / "out")]
             for minor in range(newest + 1):
                 source.write_bytes(_MAGIC + bytes([major, minor, 0, 0]) + _EMPTY_MODULE)
-                if not programs.run(command, {"TMPDIR": str(folder)})[0]:
+                status, output = programs.run(command, {"TMPDIR": str(folder)})
+                if not status:
                     accepted.append((major, minor))
         if not accepted:
-            raise ToolchainError(
-                f"{self._path} accepts no bytecode that was tried; set {_VERSIONS}"
-            )
+            raise programs.failure(command, "cannot compile an empty module of any version", output)
         return tuple(accepted)
 
 
