@@ -8,15 +8,17 @@ import os
 import tomllib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from identity.errors import InputError
 from identity.findings import Severity
 from identity.records import from_json, incidental, record, replace
 from identity.records.declaration import roles
+
+if TYPE_CHECKING:
+    from packaging.specifiers import SpecifierSet
 
 VERSION = 1
 MAX_BYTES = 1 << 20
@@ -82,8 +84,10 @@ def read(path: str | os.PathLike[str]) -> Rules:
     return _rules(document if table is None else table, path)
 
 
-def specifier(pin: str) -> SpecifierSet:
-    """A pin as pip would read it; a bare version means that one."""
+def specifier(pin: str) -> "SpecifierSet":
+    """A pin as pip would read it; a bare version means that one. Raises ValueError."""
+    from packaging.specifiers import SpecifierSet
+
     return SpecifierSet(f"=={pin}" if pin[:1].isdigit() else pin, prereleases=True)
 
 
@@ -160,8 +164,8 @@ def _check_pins(rules: Rules, path: Path) -> None:
     for name, pin in rules.versions.items():
         try:
             if not specifier(pin):
-                raise InvalidSpecifier
-        except InvalidSpecifier:
+                raise ValueError(pin)
+        except ValueError:
             raise InputError(
                 f'{path}: versions.{name} is {pin!r}; write "13.0.88", "13.0.*" or ">=13,<14"'
             ) from None

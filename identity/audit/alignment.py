@@ -51,7 +51,7 @@ def changes(graph: str, steps: Sequence[Step]) -> Iterator[Change]:
     kinds = Counter[tuple[Status, str, str, str]]()
     examples: dict[tuple[Status, str, str, str], Difference] = {}
     for step in steps:
-        before, after = (brief(node.name) if node else "absent" for node in step[:2])
+        before, after = _briefly(*(node.name if node else "absent" for node in step[:2]))
         if step.status in (Status.REPLACED, Status.REMOVED, Status.ADDED):
             kinds[step.status, before, after, ""] += 1
         for field, detail in {d.path[0]: d for d in reversed(step.details)}.items():
@@ -69,6 +69,14 @@ def changes(graph: str, steps: Sequence[Step]) -> Iterator[Change]:
     if unknown := sum(step.status is Status.UNKNOWN for step in steps):
         subject = f"{graph}, the code of {count(unknown, 'launch', 'launches')}"
         yield Change("kernel", subject, "unknown", "unknown", unknown=True)
+
+
+def _briefly(a: str, b: str) -> tuple[str, str]:
+    """Two instances of a template may differ only after the point where names are cut."""
+    if a != b and brief(a) == brief(b):
+        start = next(at for at, (x, y) in enumerate(zip_longest(a, b)) if x != y) - 15
+        a, b = (f"{name[:40]}...{name[start:]}" for name in (a, b))
+    return brief(a), brief(b)
 
 
 def _name(node: Node | None) -> str | None:

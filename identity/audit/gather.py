@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from itertools import filterfalse
 
@@ -40,9 +41,11 @@ def of_machine(
 ) -> Report:
     """What a compile would use here, and what it makes of each build, passed through `then`."""
     hashes, findings = stores.for_compiling().hashes, list[Finding]()
-    gpus = hardware.here()
+    wanted = sorted({build["compiler"] for build in builds} or {compiler})
+    with ThreadPoolExecutor(1) as pool:  # both mostly wait: for the driver, and for programs
+        others = pool.submit(lambda: tuple(sources.others(wanted, hashes)))
+        gpus = hardware.here()
     try:
-        wanted = sorted({build["compiler"] for build in builds} or {compiler})
         tools = {name: toolchain.select(name, hashes) for name in wanted}
     except ToolchainError as error:
         if builds:
@@ -67,7 +70,7 @@ def of_machine(
         runtime,
         compilers=tuple(chosen.compiler for chosen in tools.values()),
         sources=audited,
-        other_compilers=tuple(sources.others(wanted, hashes)),
+        other_compilers=others.result(),
     )
     return _finish(draft, [*observed, *findings], with_store=True)
 

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from identity.audit.model import Library
 from identity.audit.packages import Owner, Packages
@@ -27,7 +28,7 @@ _RESTART = "Restart the process."
 def survey(
     process: Process, packages: Packages, hashes: FileHashes
 ) -> tuple[tuple[Library, ...], list[Finding]]:
-    names = ((file, _FILE.fullmatch(os.path.basename(file.path))) for file in process.mapped)
+    names = ((file, _FILE.fullmatch(_file_name(process, file))) for file in process.mapped)
     files = [(file, name) for file, name in names if name and _CUDA.match(name["name"])]
     with ThreadPoolExecutor() as pool:  # a PyTorch job maps gigabytes
         contents = list(pool.map(lambda pair: _content(process, pair[0], hashes), files))
@@ -53,6 +54,24 @@ def is_helper(library: Library) -> bool:
     return bool(_HELPER.match(library.name))
 
 
+def _was_kept_by_nfs(file: Mapped) -> bool:
+    """NFS cannot delete a file that is in use, and gives it a name such as .nfs0000001a instead."""
+    return os.path.basename(file.path).startswith(".nfs")
+
+
+def _file_name(process: Process, file: Mapped) -> str:
+    if _was_kept_by_nfs(file):
+        from elftools.common.exceptions import ELFError
+        from elftools.elf.elffile import ELFFile
+
+        with contextlib.suppress(OSError, ELFError), open(process.root + file.path, "rb") as stream:
+            elf: Any = ELFFile(stream)
+            for section in elf.iter_sections("SHT_DYNAMIC"):
+                for tag in section.iter_tags("DT_SONAME"):
+                    return str(tag.soname)
+    return os.path.basename(file.path)
+
+
 def _content(process: Process, file: Mapped, hashes: FileHashes) -> str | None:
     for root in dict.fromkeys((process.root, "")):
         if not file.deleted and (
@@ -74,12 +93,12 @@ def _version(in_name: str | None, owner: Owner | None) -> str | None:
 
 def _changed(process: Process, file: Mapped, library: Library) -> Iterator[Finding]:
     path = process.root + file.path
-    if file.deleted:
-        code, what = ("library-replaced", "replaced")
-        if not os.path.exists(path):
-            code, what = ("library-deleted", "deleted")
-        message = f"{library.name} was {what} after the process loaded it"
-        yield Finding(code, message, file.path, severity=Severity.ERROR, remedy=_RESTART)
+    if file.deleted and os.path.exists(path):
+        message = f"{library.name} was replaced after the process loaded it"
+        yield Finding("library-replaced", message, file.path, None, Severity.ERROR, _RESTART)
+    elif file.deleted or _was_kept_by_nfs(file):
+        message = f"{library.name} was deleted after the process loaded it"
+        yield Finding("library-deleted", message, file.path, None, Severity.ERROR, _RESTART)
     elif library.sha256 is None:
         message = f"{library.name} cannot be read, so its identity is unknown"
         yield Finding("library-unreadable", message, file.path, remedy="Run as the process's user.")
@@ -125,8 +144,11 @@ def _duplicates(found: Sequence[Library]) -> Iterator[Finding]:
         copies = {library.path: library for library in found if library.name == name}
         if len(copies) > 1:
             places = " and ".join(f"{c.path} ({c.version or '?'})" for c in copies.values())
+            contents = {copy.sha256 for copy in copies.values()}
+            equal = len(contents) == 1 and None not in contents
             yield Finding(
                 "library-duplicated",
-                f"{name} is loaded from {len(copies)} installs: {places}",
+                f"{name} is loaded from {len(copies)} {'equal ' * equal}installs: {places}",
+                severity=Severity.INFO if equal else Severity.WARNING,
                 remedy="Keep one install; which copy a call reaches depends on the load order.",
             )

@@ -67,11 +67,15 @@ def command(
     baseline = document.read(against) if against else None
     to_document = _signer(key_file) if key_file else document.to_document
 
-    if saved or pid:
-        report = document.read(saved) if saved else gather.report(pid)
-    else:
+    if saved:
+        report = document.read(saved)
+    elif pid:
+        report = gather.report(pid)
+    elif builds:
         with _progress(len(builds), rebuild) as then:
-            report = gather.of_machine(builds, build["compiler"], then)
+            report = gather.of_machine(builds, then=then)
+    else:
+        report = gather.of_machine(compiler=build["compiler"])
     changes = comparison.compare(baseline, report) if baseline else ()
     report = enforcement.enforce(enforcement.with_drift(report, changes, str(against)), rules)
 
@@ -122,7 +126,7 @@ def _progress(total: int, rebuild: bool) -> Iterator[Callable[[Build, Source], S
         MofNCompleteColumn(),
         console=Console(stderr=True),
         transient=True,
-        disable=not (total and sys.stderr.isatty()),
+        disable=not sys.stderr.isatty(),
     ) as bar:
         task = bar.add_task("Rebuilding" if rebuild else "Building", total=total)
 

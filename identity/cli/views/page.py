@@ -38,7 +38,7 @@ def of_report(report: Report, baseline: tuple[str, Report, Sequence[Change]] | N
         title=f"Audit of {report.runtime.host.name}",
         subtitle=f"{report.created} · identity {report.digest}",
         verdict=tally(report),
-        good=not report.has_errors,
+        tone=next((f.severity for f in report.findings if f.severity is not Severity.INFO), "good"),
         findings=dict.fromkeys(report.findings, ""),
         parts=[*parts, Part("", pictures=pictures), Part("", layout.sections(report))],
     )
@@ -58,7 +58,7 @@ def of_comparison(comparison: Comparison, reports: Mapping[str, Report]) -> str:
         title="Difference",
         subtitle=some(list(reports)),
         verdict=comparison.verdict,
-        good=comparison.same,
+        tone="good" if comparison.same else "error",
         findings={
             finding: "in all" if len(names) == len(reports) else f"in {some(names)}"
             for finding, names in sorted(holders.items(), key=lambda f: order.index(f[0].severity))
@@ -72,7 +72,7 @@ def of_cubins(comparison: CubinComparison, before: str, after: str) -> str:
         title="Difference",
         subtitle=f"{before}, {after}",
         verdict=comparison.verdict,
-        good=comparison.same,
+        tone="good" if comparison.same else "error",
         findings={},
         parts=[Part("", layout.differences(comparison.changes, before, after))],
     )

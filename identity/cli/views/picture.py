@@ -46,7 +46,7 @@ def of_launches(title: str, launches: LaunchSet) -> Picture:
     styles = {name: f"k{rank}" for rank, (name, _) in enumerate(common[:_COLOURS])}
     legend = [(styles[name], f"{n} x {brief(name)}") for name, n in common[:_COLOURS]]
     if rest := common[_COLOURS:]:
-        legend.append(("same", f"{sum(n for _, n in rest)} x {count(len(rest), 'other')}"))
+        legend.append(("same", count(sum(n for _, n in rest), "other node")))
     marks = [
         _mark(place, node, styles.get(node.name, "same"), f"{at}: ")
         for at, (place, node) in enumerate(zip(places, nodes, strict=True))

@@ -1,0 +1,53 @@
+import attrs
+import pytest
+
+from identity.cache import lookup, store
+from tests.audit.support import codes, run
+from tests.support import KERNEL, build, forget, write
+
+pytestmark = pytest.mark.usefixtures("workdir")
+
+
+def rebuild(*arguments, status):
+    report = run("audit", "--rebuild", "--arch", "sm_90", *arguments, "--json", status=status)
+    messages = [f["message"] for f in report["findings"] if f["code"] == "not-reproducible"]
+    return report, [message.partition("changes with the ")[2] for message in messages]
+
+
+def test_clean_sources_are_reproduced_wherever_their_headers_lie(workdir, monkeypatch):
+    includes = '#include "../up.h"\n#include <a.h>\n#include <b.h>\n#define V (UP + A + B)'
+    headers = {"up.h": "#define UP 1", "rel/a.h": "#define A 2", "abs/b.h": "#define B 3"}
+    write({"src/k.cu": includes + KERNEL, "other.cu": "#define V 1" + KERNEL, **headers})
+    monkeypatch.chdir("src")
+    report, _ = rebuild("k.cu", workdir / "other.cu", "-I../rel", "-I", workdir / "abs", status=0)
+    assert [source["reproduced"] for source in report["sources"]] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("value", "options", "variation"),
+    [
+        ("__TIME__[7] + 10 * __TIME__[6]", (), "time"),
+        ("__DATE__[5]", (), "time zone"),
+        ("1", ("--option=-lineinfo",), "directory"),
+    ],
+)
+def test_the_variation_that_changed_the_bytes_is_named(value, options, variation):
+    write({"k.cu": f"#define V {value}" + KERNEL})
+    report, variations = rebuild("k.cu", *options, status=1)
+    assert (variations, report["sources"][0]["reproduced"]) == ([variation], False)
+
+
+def test_a_cached_artifact_that_its_source_does_not_give_is_exposed():
+    write({"kernel.cu": "#define V 1" + KERNEL})
+    wrong = attrs.evolve(build("#define V 1"), data=build("#define V 2").data)
+    lookup.file(store.current(), wrong)
+    forget()
+    report, _ = rebuild("kernel.cu", "--kind", "ptx", status=1)
+    assert codes(report) == ["artifact-mismatch"]
+
+
+def test_a_rebuild_that_gives_no_answer_proves_nothing(monkeypatch):
+    write({"k.cu": "#define V 1" + KERNEL})
+    monkeypatch.setenv("IDENTITY_REBUILD_TIMEOUT", "0.001")
+    report, _ = rebuild("k.cu", status=1)
+    assert (codes(report), report["sources"][0]["reproduced"]) == (["rebuild-failed"], False)
