@@ -1,6 +1,7 @@
 """The verification ledger: which claims were checked, on which code and GPU, and how they fared."""
 
 import enum
+import math
 from collections.abc import Iterable, Mapping
 from functools import cache
 
@@ -57,6 +58,11 @@ class Bound:
     atol: float
     # The digest of what the reference returned, which unlike its source covers all that it calls.
     reference: str
+
+    def __attrs_post_init__(self) -> None:
+        # With a NaN in it, a key would not even equal itself.
+        if not (0 <= self.rtol < math.inf and 0 <= self.atol < math.inf):
+            raise InputError(f"rtol {self.rtol} and atol {self.atol} are no bound")
 
 
 @record("identity.ledger.key")

@@ -123,6 +123,7 @@ DAMAGE = {
     "version 2, and this release reads 1": GOOD.replace(b'"version": 1', b'"version": 2'),
     r"entries\[0\].outcome should be Outcome": GOOD.replace(b'"pass"', b'"fine"'),
     "unknown field, 'notes'": GOOD.replace(b'"entries"', b'"notes": 1, "entries"'),
+    "rtol nan and atol 0.0 are no bound": GOOD.replace(b"0.1,", b"NaN,"),
     "merge conflict": GOOD.replace(b"[\n", b"[\n<<<<<<< HEAD\n"),
     "recursion": b"[" * 200_000,
     "'entries' twice": GOOD.replace(b"\n]}", b'], "entries": []}'),

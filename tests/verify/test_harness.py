@@ -281,6 +281,19 @@ def test_code_of_unknown_identity_is_never_skipped(workdir):
 
 
 @gpu
+def test_once_libraries_are_identified_a_pytorch_pass_holds_in_the_next_process(workdir):
+    pytest.importorskip("torch")
+    code = """
+        identity.install()
+        from tests.verify.test_harness import check, one_input
+        code = lambda x: (x @ x.T).tanh() * float(sys.argv[1])
+        verdict = check(code, one_input, arrays="torch", claims="bit-stable", ledger="l.json")
+        print(*(result.skipped for result in verdict.require()))
+    """
+    assert [finish(start(code, factor)) for factor in (2, 2, 3)] == ["False", "True", "False"]
+
+
+@gpu
 def test_a_cupy_callable_passes(workdir):
     cupy = pytest.importorskip("cupy")
 
