@@ -1,9 +1,10 @@
 """One generation of one allocation, and how to learn cheaply that it is over."""
 
 import bisect
+import contextlib
 import ctypes
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import attrs
@@ -136,14 +137,19 @@ class Region(NamedTuple):
     host: bool
 
 
-def region_at(address: int) -> Region | None:
+@cache
+def _region_attributes() -> list[Any]:
     names = ("RANGE_START_ADDR", "RANGE_SIZE", "BUFFER_ID", "MEMORY_TYPE")
-    wanted = [getattr(api().CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}") for name in names]
-    start, size, buffer, memory = call("cuPointerGetAttributes", len(wanted), wanted, address)
+    return [getattr(api().CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}") for name in names]
+
+
+def region_at(address: int) -> Region | None:
+    start, size, buffer, memory = call("cuPointerGetAttributes", 4, _region_attributes(), address)
     if not buffer:
         return None
     host = memory == api().CUmemorytype.CU_MEMORYTYPE_HOST
     if not host:
         # In reserved address space, the range above is the reservation and this is the mapping.
-        start, size = call("cuMemGetAddressRange", address)
+        with contextlib.suppress(DriverError):  # as on a thread that has no context
+            start, size = call("cuMemGetAddressRange", address)
     return Region(int(start), size, buffer, host)

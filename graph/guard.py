@@ -178,6 +178,8 @@ class Guarded:
     def __del__(self, graveyards: list[list[object]] = _graveyards) -> None:
         for graveyard in graveyards[:1]:
             graveyard.append(self)
+        if finalise := getattr(super(), "__del__", None):  # PyTorch's, from 2.13 on
+            finalise()
 
     @property
     def guard(self) -> Guard:

@@ -1,5 +1,6 @@
 """Finding the allocation behind an address, whoever made it."""
 
+import bisect
 import ctypes
 import sys
 import threading
@@ -29,18 +30,18 @@ class Locator:
             adapter.Finder(pool) if name == "torch" else adapter.Finder()
             for name, adapter in adapters().items()
         ]
-        self._last: Region | None = None
+        self._regions: list[Region] = []
         self._plain: dict[Region, Allocation] = {}
 
     def __call__(self, address: int) -> Allocation | None:
         if any(address in span for span in self._owned):
             return OWN
-        region = self._last
-        if not (region and region.start <= address < region.start + region.size):
-            region = region_at(address)
-        if region is None:
-            return None
-        self._last = region
+        at = bisect.bisect(self._regions, (address + 1,))
+        region = self._regions[at - 1] if at else None
+        if region is None or address >= region.start + region.size:
+            if (region := region_at(address)) is None:
+                return None
+            bisect.insort(self._regions, region)
         for finder in self._finders:
             found: Allocation | None = finder.find(address, region)
             if found:

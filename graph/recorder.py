@@ -142,7 +142,7 @@ class Recorder:
                 self._opaque(data[-offset % 8 :], spelling, grid)
             return Argument(offset, size)
         value = int.from_bytes(data, "little", signed=kind is Type.INT)
-        if _LOWEST <= value < _HIGHEST and self._find(value):  # an address, passed as a number
+        if self._find(value):  # an address, passed as a number
             return Argument(offset, size, None, (self._pointer(value),))
         return Argument(offset, size, value)
 
@@ -186,10 +186,10 @@ class Recorder:
         # Freeing leaves the address on the stack, so in a later node it is likely to be padding.
         if address in self._departed and self._user[0] < self._departed[address][1]:
             return self._departed[address][0]
-        if address not in self._found:
+        if address not in self._found and _LOWEST <= address < _HIGHEST:
             own = any(address in span for span in self._allocated)
             self._found[address] = OWN if own else self._locate(address)
-        return self._found[address]
+        return self._found.get(address)
 
     def _bind(self, address: int, allocation: Allocation, certain: bool) -> None:
         if allocation is OWN:

@@ -1,5 +1,6 @@
 """A look at the program as a capture begins: where it is, and what it calls its tensors."""
 
+import contextlib
 import inspect
 import sys
 from collections.abc import Iterator, Sequence
@@ -32,8 +33,10 @@ def named(watchers: Sequence[Watcher], frames: Sequence[FrameType]) -> Iterator[
     if "torch" in sys.modules:
         from identity.graph import torch_watching
 
-        for watcher in torch_watching.claim(found)[0]:
-            yield from watcher.tensors()
+        # Any variable may be half built, and a name is not worth failing a capture for.
+        with contextlib.suppress(Exception):
+            for watcher in torch_watching.claim(found)[0]:
+                yield from watcher.tensors()
     yield from found
 
 

@@ -33,6 +33,7 @@ _ownerless = Index()
 _pools: dict[int, tuple[int, Pool | None]] = {}
 # A graph's own pool is numbered (n, 0). A shared one is (0, n), but so is a torch.cuda.MemPool.
 _shared_pools: set[Pool] = set()
+_sweep_at = 64
 
 
 def track_storage(storage: Any) -> Allocation:
@@ -109,6 +110,15 @@ def _holder(spans: list[Any], size: str, address: int) -> Any:
     return spans[at] if at >= 0 and address < spans[at]["address"] + spans[at][size] else None
 
 
+def _remember_shared(pool: Pool) -> None:
+    global _sweep_at
+    if len(_shared_pools) >= _sweep_at:
+        _shared_pools.intersection_update(tuple(s["segment_pool_id"]) for s in _Snapshot().segments)
+        _pools.clear()
+        _sweep_at = max(64, 2 * len(_shared_pools))
+    _shared_pools.add(pool)
+
+
 class Finder:
     """Looks addresses up for one graph, trying what is cheap first and each search only once."""
 
@@ -120,7 +130,7 @@ class Finder:
         }
         self._segments: dict[Region, Allocation] = {}
         if pool and not pool[0]:
-            _shared_pools.add(pool)
+            _remember_shared(pool)
 
     def find(self, address: int, region: Region) -> Allocation | None:
         """None if the memory is not PyTorch's, or the driver's word on it is all there is."""

@@ -264,6 +264,41 @@ def test_stray_words_raise_no_alarm(settings):
     assert loss.isfinite()
 
 
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_model_whose_memory_is_mixed_in_with_the_captured_ones_can_go(fused):
+    other = None
+    for layers in (1, 2, 3, 1, 2, 3):
+        rate = torch.tensor(1e-3, device="cuda")
+        model, optimizer, step = training(layers, lr=rate, dropout=0.1, fused=fused)
+        with capture(watch=[model, optimizer]) as graph:
+            step()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        other = model, optimizer, step
+        gc.collect()
+        graph.replay()
+    assert all(b.certain for b in graph.bindings if (b.name or "").startswith("optimizer")), other
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda view: view.t() + view,
+        lambda view: view.double(),
+        lambda view: view.sum(0),
+        lambda view: torch.cat([view, view]),
+        lambda view: torch._foreach_add([view, view[1:]], 1),
+    ],
+    ids=["strided", "cast", "reduce", "cat", "foreach"],
+)
+def test_a_view_in_one_of_pytorchs_tables_is_a_certain_binding(use):
+    whole = ones(1024, 64)
+    with capture() as graph:
+        use(whole[512:576])
+    del whole
+    (change,) = refusal(graph).changes
+    assert (change.subject, change.certain) == ("whole", True)
+
+
 def test_graphs_that_share_a_pool_replay_in_any_order():
     pool, inputs, graphs = torch.cuda.graph_pool_handle(), [ones() * n for n in range(3)], []
     results = [ones() for _ in inputs]
