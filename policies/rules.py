@@ -14,6 +14,7 @@ import attrs
 
 from identity.errors import InputError
 from identity.findings import Severity
+from identity.policies.ledger import Claim
 from identity.records import from_json, incidental, record, replace
 from identity.records.declaration import roles
 
@@ -60,6 +61,7 @@ class Rules:
     policies: Mapping[str, Setting] = attrs.Factory(dict)
     severity: Mapping[str, Severity] = attrs.Factory(dict)  # by finding code
     kernels: tuple[Kernel, ...] = ()
+    verified: tuple[Claim, ...] = ()  # the claims of which each artifact needs a pass
     path: str | None = incidental(default=None)
 
 
@@ -144,6 +146,7 @@ def _rules(table: Any, path: Path) -> Rules:
         rules = from_json(Rules, table)
     except InputError as error:
         message = str(error).removeprefix("Rules.").replace("be tuple", "be a list")
+        message = message.replace("be Claim", f"be one of {', '.join(Claim)}")
         message = message.replace("be Severity", f"be one of {', '.join(Severity)}")
         raise InputError(f"{path}: {message.replace('be Mapping', 'be a table')}") from None
     _check_pins(rules, path)

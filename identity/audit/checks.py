@@ -31,6 +31,8 @@ def check(report: Report) -> Iterator[Finding]:
     yield from _settings(report.runtime)
     if report.store:
         yield from _store(report.store)
+    if report.ledger and (problem := report.ledger.problem):
+        yield Finding("ledger-unreadable", problem, remedy="Mend it, or restore it from git.")
 
 
 def worst_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:

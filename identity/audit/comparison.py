@@ -113,7 +113,9 @@ def _comparable(report: Report, with_live: bool) -> Report:
     """Without the circumstances of the audit, and the graphs, which are aligned instead."""
     live = report.runtime.live
     runtime = replace(report.runtime, live=replace(live, graphs=()) if with_live else None)
-    return replace(report, runtime=runtime, store=None, findings=(), pid=None, created="")
+    return replace(
+        report, runtime=runtime, store=None, ledger=None, findings=(), pid=None, created=""
+    )
 
 
 def _is_implied(

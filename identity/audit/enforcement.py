@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 
 from identity import toolchain
-from identity.audit import environment
+from identity.audit import environment, verification
 from identity.audit.changes import Change, count, spell
 from identity.audit.checks import worst_first
 from identity.audit.model import Report
@@ -18,11 +18,11 @@ CODES = frozenset(
     """
     analyser-failed analysis-limit artifact-mismatch changed-during-compile compile-failed
     compiler-missing compiler-newer-than-driver compiler-probe drift driver-mismatch
-    headers-mismatch library-deleted library-duplicated library-modified library-replaced
-    library-shadowed library-unreadable manifest-incomplete missing-header not-reproducible
-    rebuild-failed rule-broken rule-unchecked store-unsafe store-unwritable target-assumed
-    unbounded-source unknown-compiler unknown-input unreadable-header untracked-option
-    varying-setting volatile-macro
+    headers-mismatch ledger-unreadable library-deleted library-duplicated library-modified
+    library-replaced library-shadowed library-unreadable manifest-incomplete missing-header
+    not-reproducible rebuild-failed rule-broken rule-unchecked store-unsafe store-unwritable
+    target-assumed unbounded-source unknown-compiler unknown-input unreadable-header
+    untracked-option varying-setting volatile-macro
     """.split()  # noqa: SIM905
 )
 _DRIFT_SHOWN = 20
@@ -42,7 +42,7 @@ def validate(rules: Rules) -> None:
 def enforce(report: Report, rules: Rules) -> Report:
     """The report, with a finding for each rule that it breaks, and the rules' severities."""
     validate(rules)
-    checks = (_versions, _digests, _environment, _policies)
+    checks = (_versions, _digests, _environment, _policies, _verified)
     broken = [finding for check in checks for finding in check(report, rules)]
     findings = (
         replace(finding, severity=rules.severity.get(finding.code, finding.severity))
@@ -157,3 +157,10 @@ def _policies(report: Report, rules: Rules) -> Iterator[Finding]:
             yield _broken(f"no policy has the setting {name}{suggestion(name, known)}", rules)
         elif (value := known[name]) != wanted:
             yield _broken(f"{name} is {spell(value, 'unset')}, but must be {spell(wanted)}", rules)
+
+
+def _verified(report: Report, rules: Rules) -> Iterator[Finding]:
+    if rules.verified and not report.built:
+        yield _unchecked("the rule on verified code", rules, "Audit the sources, or list kernels.")
+    for objection in verification.objections(report, rules.verified) if rules.verified else ():
+        yield _broken(objection, rules)

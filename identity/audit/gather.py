@@ -7,7 +7,17 @@ from datetime import UTC, datetime
 from itertools import filterfalse
 
 from identity import toolchain
-from identity.audit import checks, environment, hardware, inside, mapped, packages, process, sources
+from identity.audit import (
+    checks,
+    environment,
+    hardware,
+    inside,
+    mapped,
+    packages,
+    process,
+    sources,
+    verification,
+)
 from identity.audit.model import Host, Live, Report, Runtime, Source, StoreHealth
 from identity.cache import store as stores
 from identity.cache import tally
@@ -105,6 +115,7 @@ def _observe(
 
 def _finish(draft: Report, findings: list[Finding], *, with_store: bool) -> Report:
     draft = replace(draft, store=_health(stores.for_compiling()) if with_store else None)
+    draft = replace(draft, ledger=verification.observe() if with_store else None)
     of_sources = [finding for source in draft.built for finding in source.findings]
     return replace(
         draft,

@@ -9,6 +9,7 @@ from identity.errors import InputError
 from identity.findings import Finding, Severity
 from identity.headers.manifest import Manifest
 from identity.policies.declared import LivePolicy
+from identity.policies.ledger import Entry
 from identity.records import digest, incidental, label, or_unknown, record
 from identity.toolchain.job import Compiler
 
@@ -105,6 +106,13 @@ class StoreHealth:
     io_errors: int = 0
 
 
+@record("identity.audited-ledger")
+class Verification:
+    path: str
+    entries: tuple[Entry, ...] = ()  # the results that stand
+    problem: str | None = None  # why it cannot be read
+
+
 @record("identity.report")
 class Report:
     runtime: Runtime
@@ -112,6 +120,7 @@ class Report:
     sources: tuple[Source, ...] = ()
     other_compilers: tuple[Compiler, ...] = incidental(default=())
     store: StoreHealth | None = incidental(default=None)  # None for another process
+    ledger: Verification | None = incidental(default=None)
     findings: tuple[Finding, ...] = incidental(default=())  # the sources' too; worst first
     pid: int | None = incidental(default=None)  # None for an audit of the machine
     created: str = incidental(default="")

@@ -1,12 +1,13 @@
 """A report as titled tables of plain text, for the terminal and the page alike."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from identity.audit.changes import Change, count, some, spell
 from identity.audit.comparison import Comparison
-from identity.audit.model import Live, Report, Runtime, Source, StoreHealth
+from identity.audit.model import Live, Report, Runtime, Source, StoreHealth, Verification
 from identity.cli.terminal import size
 from identity.headers.manifest import locate
 from identity.toolchain.job import Compiler
@@ -36,6 +37,7 @@ def sections(report: Report) -> list[Section]:
         Section("Libraries", libraries, ("name", "version", "package", "sha256", "path")),
         Section("Frameworks", list(runtime.frameworks.items())),
         Section("Environment", [*runtime.environment.items(), *runtime.placement.items()]),
+        *([_ledger(report.ledger)] if report.ledger else []),
         Section("Store", list(_store(report.store)) if report.store else []),
     ]
     return [section for section in everything if section.rows]
@@ -129,6 +131,19 @@ def _source(source: Source) -> Iterator[Row]:
         yield "rebuild", "the same bytes" if source.reproduced else "not reproduced"
     if source.findings:
         yield "findings", ", ".join(dict.fromkeys(finding.code for finding in source.findings))
+
+
+def _ledger(ledger: Verification) -> Section:
+    """A row for each name and device, however many versions and dtypes it was checked in."""
+    outcomes: dict[Row, Counter[str]] = {}
+    for entry in ledger.entries:
+        subject = entry.key.name, entry.key.platform.device, entry.key.platform.driver
+        outcomes.setdefault(subject, Counter())[entry.outcome] += 1
+    rows = [
+        (*subject, ", ".join(f"{n} {outcome}" for outcome, n in counts.items()))
+        for subject, counts in outcomes.items()
+    ]
+    return Section(f"Ledger {ledger.path}", rows, ("name", "device", "driver", "results"))
 
 
 def _store(store: StoreHealth) -> Iterator[Row]:
