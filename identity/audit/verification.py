@@ -21,7 +21,7 @@ def objections(report: Report, claims: Sequence[Claim]) -> Iterator[str]:
     ledger, runtime = Ledger(report.ledger.entries if report.ledger else ()), report.runtime
     for source in report.built:
         # Code for another architecture cannot have run here, so any device's word is taken for it.
-        platforms = [
+        platforms: list[Platform | None] = [
             Platform.of(gpu, runtime.driver)
             for gpu in runtime.devices
             if runtime.driver and gpu.arch == source.arch.rstrip("af")
