@@ -75,14 +75,18 @@ class Guard:
         self._memory = _Memory(bindings)
         self._probes = [*(watching.probe(w, self._memory.at) for w in watchers), *probes]
         self._warned: tuple[Change, ...] = ()
+        # The last reading and what followed from it, together, so that threads see both or neither.
+        self._last: tuple[object, tuple[Change, ...]]
         self._arm()
+        # The probes have only just looked, so the first replay need not have them look again.
+        with contextlib.suppress(Exception):
+            self._last = list(map(call, self._readers)), tuple(self._memory.changes())
         _live[id(self)] = self
 
     def _arm(self) -> None:
         memory = allocations.readers(binding.allocation for binding in self.bindings)
         self._readers = [*memory, *(read for probe in self._probes for read in probe.readers)]
-        # The last reading and what followed from it, together, so that threads see both or neither.
-        self._last: tuple[object, tuple[Change, ...]] = None, ()
+        self._last = None, ()
 
     @property
     def bindings(self) -> tuple[Binding, ...]:
@@ -203,7 +207,8 @@ class Guarded:
 
     def check(self) -> None:
         """Raises StaleGraphError if anything that the graph baked in has changed."""
-        (self._guard or self.guard).check()
+        if (self._guard or self.guard).changes():
+            self.guard.check()
 
     def changes(self) -> tuple[Change, ...]:
         """The changes that `check` would raise."""

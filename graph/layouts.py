@@ -6,6 +6,7 @@ yields leads to an allocation, and otherwise searches the whole struct.
 """
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from identity.graph.launches import Dim3
@@ -28,12 +29,11 @@ def words(data: bytes) -> list[int]:
 
 def layout(spelling: str, data: bytes, grid: Dim3) -> Layout | None:
     """For an argument whose type is spelt so in C++; None if nothing is known about it."""
-    if spelling.startswith("OffsetCalculator<"):
-        return Layout([])
-    if not spelling.startswith("at::"):
-        return None
-    name = spelling.partition("<")[0].rpartition("::")[2]
-    match name:
+    match _family(spelling):
+        case None:
+            return None
+        case "OffsetCalculator":
+            return Layout([])
         case "TensorInfo":  # a pointer, then sizes and strides
             return Layout(words(data[:8]))
         case "TensorListAddresses":
@@ -48,8 +48,16 @@ def layout(spelling: str, data: bytes, grid: Dim3) -> Layout | None:
             start = -(-(304 + 100 * operands) // 8) * 8
             end = start + 8 * operands
             return Layout(words(data[start:end]), data[end:]) if end <= len(data) else None
-    match = _TENSOR_LIST.search(spelling)
-    return _tensor_list(match, data, grid[0]) if match else None
+        case name if name.endswith("Metadata") and (table := _TENSOR_LIST.search(spelling)):
+            return _tensor_list(table, data, grid[0])
+    return None
+
+
+@lru_cache(maxsize=4096)
+def _family(spelling: str) -> str | None:
+    """The bare name of one of PyTorch's types."""
+    ours = spelling.startswith(("at::", "OffsetCalculator<"))
+    return spelling.partition("<")[0].rpartition("::")[2] if ours else None
 
 
 def _tensor_list(match: re.Match[str], data: bytes, blocks: int) -> Layout | None:

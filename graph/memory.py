@@ -55,6 +55,9 @@ class _Zeros(ctypes.Structure):
     _fields_ = (("bytes", ctypes.c_char * (128 * 1024)),)
 
 
+_getpid = ctypes.CDLL(None).getpid
+
+
 def scrub_stack() -> None:
     """Zero this thread's stack below the caller, as conservative garbage collectors do.
 
@@ -62,4 +65,4 @@ def scrub_stack() -> None:
     pointers to tensors that the graph has nothing to do with. Passing a large struct by value, to
     a function that ignores it, overwrites them.
     """
-    ctypes.CDLL(None).getpid(_Zeros())
+    _getpid(_Zeros())

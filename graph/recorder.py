@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import chain, repeat
 
 import attrs
@@ -30,6 +31,9 @@ from identity.policies.routes import Code
 # Where the driver maps memory. Whatever lies outside is a size, a float or two small numbers.
 _LOWEST, _HIGHEST = 1 << 32, 1 << 57
 _FLOATS = {2: "<e", 4: "<f", 8: "<d"}
+
+_NULL, _POOL = Pointer(NULL), Pointer(POOL)
+_plain = lru_cache(maxsize=4096)(Argument)  # the same few come up in most launches
 
 # Memory that the graph being recorded owns, and which therefore cannot go stale.
 OWN = Allocation(0, 0, "the graph's own memory", pooled=True)
@@ -140,22 +144,22 @@ class Recorder:
         if kind is Type.OPAQUE:
             if size >= 8:
                 self._opaque(data[-offset % 8 :], spelling, grid)
-            return Argument(offset, size)
+            return _plain(offset, size)
         value = int.from_bytes(data, "little", signed=kind is Type.INT)
-        if self._find(value):  # an address, passed as a number
+        if value >= _LOWEST and self._find(value):  # an address, passed as a number
             return Argument(offset, size, None, (self._pointer(value),))
-        return Argument(offset, size, value)
+        return _plain(offset, size, value)
 
     def _opaque(self, data: bytes, spelling: str, grid: Dim3) -> None:
         known = layout(spelling, data, grid)
-        found = [(address, self._find(address)) for address in known.pointers] if known else []
-        if not known or not all(allocation for _, allocation in found):
+        found = list(filter(None, map(self._find, known.pointers))) if known else []
+        if not known or len(found) < len(known.pointers):
             self._search(data, typed=bool(spelling))
             return
-        for address, allocation in found:
-            assert allocation
+        for address, allocation in zip(known.pointers, found, strict=True):
             self._bind(address, allocation, certain=True)
-        self._search(known.rest, typed=True)
+        if known.rest:
+            self._search(known.rest, typed=True)
 
     def _search(self, data: bytes, typed: bool) -> None:
         """Bind what looks like an address in an argument of unknown type."""
@@ -171,14 +175,14 @@ class Recorder:
 
     def _pointer(self, address: int) -> Pointer:
         if not address:
-            return Pointer(NULL)
+            return _NULL
         allocation = self._find(address)
         if allocation is None:
             self.unbound.setdefault(address, self._user[1])
             return Pointer(UNBOUND)
         self._bind(address, allocation, certain=True)
         if allocation.pooled:
-            return Pointer(POOL)
+            return _POOL
         number = self._numbers.setdefault(allocation, f"#{len(self._numbers)}")
         return Pointer(number, address - allocation.start, self._names.get(allocation.start))
 

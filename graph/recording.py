@@ -61,8 +61,11 @@ class Recording:
         first = frames[0] if frames else None
         self._place = f"{first.f_code.co_filename}:{first.f_lineno}" if first else "unknown place"
         adapters = memory.adapters().values()
+        named: dict[int, tuple[str, object]] = {}
+        for pair in survey.named(self._watchers, frames):
+            named.setdefault(id(pair[1]), pair)
         with memory.lock:
-            for name, value in survey.named(self._watchers, frames):
+            for name, value in named.values():
                 for address, allocation, owner in filter(None, (a.track(value) for a in adapters)):
                     self._names.setdefault(address, name)
                     note = partial(_note_departure, self._departed, self._stream, allocation)
@@ -116,7 +119,7 @@ class Recording:
             checks.append(probes.policies(policies, launches, ordinal))
         if self._options.pin_stream:
             checks.append(probes.stream(self._stream, current_stream))
-        guard = Guard(
+        return Guard(
             launches,
             list(recorder.bindings.values()),
             place=self._place,
@@ -127,8 +130,6 @@ class Recording:
             unbound=tuple(blind_spots(recorder)),
             on_stale=self._options.on_stale,
         )
-        guard.changes()  # the first check is the slow one; a replay should not pay for it
-        return guard
 
 
 def _note_departure(

@@ -10,6 +10,7 @@ happens while an exception is in flight.
 import bisect
 import ctypes
 import gc
+import sys
 from collections.abc import Callable, Iterable
 from functools import cache, cached_property, wraps
 from itertools import compress
@@ -85,10 +86,15 @@ def _track_all(objects: list[Any]) -> None:
 def _segments(pool: Pool | None) -> Any:
     arguments = (*(pool or (0, 0)), False)  # (0, 0) is every pool; False leaves out the history
     # PyTorch drops a reference to each of these that it never took (pytorch/pytorch#196366), which
-    # crashes once a pool's number is above 256. Where that is mended, this leaks one integer.
+    # crashes once a pool's number is too large to be one of Python's shared integers.
     for argument in arguments:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(argument))
-    return torch._C._cuda_memorySnapshot(arguments)["segments"]
+    number = max(arguments)
+    references = sys.getrefcount(number)
+    segments = torch._C._cuda_memorySnapshot(arguments)["segments"]
+    if number > 256 and sys.getrefcount(number) == references:  # a release in which it is mended
+        ctypes.pythonapi.Py_DecRef(ctypes.py_object(number))
+    return segments
 
 
 class _Snapshot:

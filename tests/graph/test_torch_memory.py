@@ -1,8 +1,8 @@
 """On a GPU: a PyTorch graph is refused when its memory goes, and only then."""
 
 import gc
+import sys
 import threading
-import tracemalloc
 import weakref
 
 import pytest
@@ -357,14 +357,9 @@ def test_thousands_of_captures_leak_nothing():
         del x, graph
         gc.collect()
         torch.cuda.empty_cache()
-        return tracemalloc.get_traced_memory()[0], torch.cuda.memory_reserved()
+        return sys.getallocatedblocks(), torch.cuda.memory_reserved()
 
-    captures(100)
-    guards = len(identity.graph.live())
-    tracemalloc.start()
-    try:
-        (host, device), (host_after, device_after) = captures(100), captures(2000)
-    finally:
-        tracemalloc.stop()
-    assert host_after - host < 2000 * 16
+    (blocks, device), guards = captures(500), len(identity.graph.live())
+    blocks_after, device_after = captures(2000)
+    assert blocks_after - blocks < 2000 / 4  # a leak would be an object or more for each
     assert (device_after, len(identity.graph.live())) == (device, guards)
