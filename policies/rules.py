@@ -83,6 +83,8 @@ def read(path: str | os.PathLike[str]) -> Rules:
     table = _own_table(document)
     if table is None and path.name == "pyproject.toml":
         raise InputError(f"{path} has no [tool.identity] table")
+    if not document:  # or a file that was cut short would pass every audit
+        raise InputError(f"{path} holds no rules")
     return _rules(document if table is None else table, path)
 
 
@@ -137,7 +139,7 @@ def _rules(table: Any, path: Path) -> Rules:
         for number, kernel in enumerate(kernels, 1):
             if isinstance(kernel, dict):
                 check_keys(kernel, roles(Kernel), f"{path}: kernel {number}")
-                if "source" not in kernel:
+                if not kernel.get("source"):
                     raise InputError(f"{path}: kernel {number} has no source")
     for name in ("versions", "digests", "policies"):
         if isinstance(table.get(name), dict):

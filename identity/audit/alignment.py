@@ -4,7 +4,8 @@ import difflib
 import enum
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import zip_longest
+from itertools import takewhile, zip_longest
+from operator import eq
 from typing import NamedTuple
 
 from identity.audit.changes import Change, count, spell
@@ -12,6 +13,8 @@ from identity.graph.launches import Child, KernelLaunch, LaunchSet, Node, Other,
 from identity.records import Difference, diff, replace
 
 _MAX_ALIGNED = 5000  # difflib is quadratic in a graph's repeated layers
+
+Pairs = list[tuple[Node | None, Node | None]]
 
 
 class Status(enum.StrEnum):
@@ -32,14 +35,33 @@ class Step(NamedTuple):
 
 def align(before: LaunchSet, after: LaunchSet) -> list[Step]:
     a, b = flat(before), flat(after)
-    names_a, names_b = list(map(_name, a)), list(map(_name, b))
-    pairs: list[tuple[Node | None, Node | None]] = list(zip_longest(a, b))
-    if names_a != names_b and len(pairs) <= _MAX_ALIGNED:
-        blocks = difflib.SequenceMatcher(None, names_a, names_b, autojunk=False).get_opcodes()
-        matched = [pair for _, i, j, k, m in blocks for pair in zip_longest(a[i:j], b[k:m])]
-        # difflib takes the longest match first, and so may pair one layer with the next.
-        pairs = min(pairs, matched, key=_mismatches)
+    # Kernels that only one side has all count as one, so that replacements line up at once.
+    shared = set(map(_name, a)) & set(map(_name, b))
+    x, y = ([name if name in shared else None for name in map(_name, side)] for side in (a, b))
+    head = _alike(x, y)
+    tail = _alike(x[head:][::-1], y[head:][::-1])
+    in_a, in_b = slice(head, len(a) - tail), slice(head, len(b) - tail)
+    pairs = [
+        *zip(a[:head], b[:head], strict=True),
+        *_match(a[in_a], b[in_b], x[in_a], y[in_b]),
+        *zip(a[in_a.stop :], b[in_b.stop :], strict=True),
+    ]
     return [_step(*pair) for pair in pairs]
+
+
+def _alike(a: Sequence[object], b: Sequence[object]) -> int:
+    """How far the two begin alike."""
+    return sum(takewhile(bool, map(eq, a, b)))
+
+
+def _match(a: list[Node], b: list[Node], x: list[str | None], y: list[str | None]) -> Pairs:
+    by_position: Pairs = list(zip_longest(a, b))
+    if len(by_position) > _MAX_ALIGNED:
+        return by_position
+    blocks = difflib.SequenceMatcher(None, x, y, autojunk=False).get_opcodes()
+    by_name = [pair for _, i, j, k, m in blocks for pair in zip_longest(a[i:j], b[k:m])]
+    # difflib takes the longest match first, and so may pair one layer with the next.
+    return min(by_position, by_name, key=lambda pairs: sum(_name(a) != _name(b) for a, b in pairs))
 
 
 def flat(launches: LaunchSet) -> list[Node]:
@@ -74,7 +96,7 @@ def changes(graph: str, steps: Sequence[Step]) -> Iterator[Change]:
 def _briefly(a: str, b: str) -> tuple[str, str]:
     """Two instances of a template may differ only after the point where names are cut."""
     if a != b and brief(a) == brief(b):
-        start = next(at for at, (x, y) in enumerate(zip_longest(a, b)) if x != y) - 15
+        start = _alike(a, b) - 15
         a, b = (f"{name[:40]}...{name[start:]}" for name in (a, b))
     return brief(a), brief(b)
 
@@ -83,10 +105,6 @@ def _name(node: Node | None) -> str | None:
     if isinstance(node, KernelLaunch):
         return node.symbol
     return node.name if node else None
-
-
-def _mismatches(pairs: list[tuple[Node | None, Node | None]]) -> int:
-    return sum(_name(a) != _name(b) for a, b in pairs)
 
 
 def _step(a: Node | None, b: Node | None) -> Step:

@@ -124,14 +124,14 @@ def _sections(elf: Any, data: bytes) -> Iterator[tuple[str, _Section]]:
 
 
 def _symbols(table: bytes, strings: bytes, sections: Sequence[str]) -> list[tuple[Any, ...]]:
-    return [
-        (
-            strings[name : strings.index(0, name)],
-            sections[where] if where < len(sections) else str(where),
-            *(info, other, value, size),
-        )
-        for name, info, other, where, value, size in struct.iter_unpack("<IBBHQQ", table)
-    ]
+    symbols = []
+    for start, info, other, where, value, size in struct.iter_unpack("<IBBHQQ", table):
+        name = strings[start : strings.index(0, start)]
+        section = sections[where] if where < len(sections) else str(where)
+        if b"_INTERNAL_" in name:  # a static's name holds a hash that changes with the options
+            name = f"{section}+{value}".encode()
+        symbols.append((name, section, info, other, value, size))
+    return symbols
 
 
 def _meaning(name: str, data: bytes, symbols: Sequence[bytes]) -> object:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import identity
 from identity.audit import cubins
-from identity.errors import InputError
+from identity.errors import InputError, ToolchainError
 from tests.audit.support import run
 
 SOURCE = """
@@ -56,6 +56,18 @@ def test_the_section_and_kernel_that_differ_are_named(change, section, kernels):
     result = compare(cubin(), cubin(**change))
     assert section in [change.subject for change in result.changes if change.matters]
     assert (result.kernels, result.only_debug) == (kernels, False)
+
+
+def test_the_names_that_nvcc_gives_to_statics_are_no_difference():
+    source = "namespace s { static __device__ int n; } __global__ void k(int* o) { *o = s::n++; }"
+    try:
+        built = [
+            identity.compile(source, arch="sm_90", compiler="nvcc", options=options).data
+            for options in ([], ["-lineinfo"])
+        ]
+    except ToolchainError:
+        pytest.skip("needs nvcc")
+    assert compare(*built).only_debug
 
 
 def test_a_debug_build_is_other_code():

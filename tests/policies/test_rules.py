@@ -60,6 +60,7 @@ def test_the_nearest_pyproject_is_found_from_a_folder_below(monkeypatch):
         ('[versions]\ntorch = "latest"', "versions.torch is 'latest'"),
         ('[versions]\ntorch = ""', "versions.torch is ''"),
         ('[digests]\nk.cu = "abc"', "digests.k.cu is 'abc'"),
+        ("", "holds no rules"),
         ("version = 2", "rules of version 2"),
         ("versions = [", "is not TOML"),
         ("#" * (rules.MAX_BYTES + 1), "larger than the limit"),

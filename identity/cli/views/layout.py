@@ -14,6 +14,8 @@ from identity.toolchain.job import Compiler
 
 Row = tuple[str, ...]
 
+_HEADERS_LISTED = 5  # of one folder; the JSON has them all
+
 
 class Section(NamedTuple):
     title: str
@@ -121,10 +123,14 @@ def _source(source: Source) -> Iterator[Row]:
         return
     headers, absent = count(len(manifest.files), "header"), count(len(manifest.absent), "path")
     yield "manifest", f"{headers} read, {absent} that must stay absent"
-    for root, folder in enumerate(source.roots):
-        names = [name for name in manifest.files if name.startswith(f"{root}:")]
-        if len(names) > 5:
-            yield "", f"{count(len(names), 'header')} in {folder or os.curdir}"
+    folders: dict[str, list[str]] = {}
+    for name in manifest.files:
+        root, _, path = name.partition(":")
+        folder = "the system's folders" if os.path.isabs(path) else source.roots[int(root)]
+        folders.setdefault(folder or os.curdir, []).append(name)
+    for folder, names in folders.items():
+        if len(names) > _HEADERS_LISTED:
+            yield "", f"{count(len(names), 'header')} in {folder}"
         else:
             yield from (("", f"{manifest.files[n]:.12}  {locate(n, source.roots)}") for n in names)
     if source.reproduced is not None:
