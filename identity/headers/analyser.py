@@ -154,7 +154,7 @@ class Analyser:
         macro = Macro(text, self._lexer, toolkit=toolkit)
         words = set(self._lexer.word.findall(self._lexer.bare(macro.text)))
         words.difference_update(macro.parameters or ())
-        self._watch.define(macro.name, words - PATHS if toolkit else words)
+        self._watch.define(macro.name, words - PATHS if toolkit else words, toolkit=toolkit)
         self._change(macro.name, macro)
 
     def _change(self, name: str, macro: Macro | None) -> None:

@@ -5,6 +5,9 @@ in one of three ways: it is written in the text, it is in the body of a macro th
 it is pasted together from words of the text and of macro bodies. So every macro whose body has a
 watched name is watched too, and text that neither has nor can spell a watched name is passed over.
 Nothing is ever forgotten, so a mistake can only lead to needless expansion.
+
+The words of macro bodies count as being at hand in all text. That would make `#define N (D*A*E)`
+cast suspicion on every template with a `T`. So a user's macro with such letters is watched instead.
 """
 
 from collections import defaultdict
@@ -18,21 +21,29 @@ class Watch:
         self._budget = budget
         self.names: set[str] = set()
         self.pieces: set[str] = set()  # every substring of a watched name
-        self._users: defaultdict[str, list[str]] = defaultdict(list)  # word -> macros that have it
+        self._at_hand: defaultdict[str, list[str]] = defaultdict(list)  # word -> macros with it
+        self._letters: defaultdict[str, list[str]] = defaultdict(list)  # the same, not at hand
         self._verdicts: dict[frozenset[str], bool] = {}
         self._watch(list(names))
 
-    def define(self, macro: str, words: set[str]) -> None:
+    def define(self, macro: str, words: set[str], *, toolkit: bool) -> None:
         self._budget.spend(len(words))
+        watched = not self.names.isdisjoint(words)
         for word in words:
-            if word in self.pieces and word not in self._users:
-                self._verdicts.clear()
-            self._users[word].append(macro)
-        if not self.names.isdisjoint(words):
+            if len(word) <= 2 and not toolkit and not word.isdigit():
+                watched |= word in self.pieces
+                self._letters[word].append(macro)
+            else:
+                if word in self.pieces and word not in self._at_hand:
+                    self._verdicts.clear()
+                self._at_hand[word].append(macro)
+        if watched:
             self._watch([macro])
 
     def suspects(self, pieces: frozenset[str]) -> bool:
         """Whether text whose words include these `pieces`, and no others, can reach a name."""
+        if not self.names.isdisjoint(pieces):
+            return True
         if pieces not in self._verdicts:
             self._verdicts[pieces] = any(self._spells(name, pieces) for name in self.names)
         return self._verdicts[pieces]
@@ -42,20 +53,20 @@ class Watch:
             if (name := names.pop()) not in self.names:
                 self._budget.spend(len(name) ** 2 // 2 + len(name) ** 3 // 256)
                 self.names.add(name)
-                self.pieces.update(name[a:b] for b in range(len(name) + 1) for a in range(b))
                 self._verdicts.clear()
-                names += self._users.get(name, ())
+                names += self._at_hand.get(name, ())
+                for piece in {name[a:b] for b in range(len(name) + 1) for a in range(b)}:
+                    self.pieces.add(piece)
+                    names += self._letters.pop(piece, ())
 
     def _spells(self, name: str, pieces: frozenset[str]) -> bool:
-        if name in pieces:
-            return True
+        """Whether two or more words make up the name. Digits can come from __LINE__."""
         reached = {0}
         for start in range(len(name)):
             if start in reached:
-                self._budget.spend(len(name) // 4)
+                self._budget.spend(1 + len(name) // 4)
                 for end in range(start + 1, len(name) + (start > 0)):
                     piece = name[start:end]
-                    # Digits can come from __LINE__.
-                    if piece in pieces or piece in self._users or piece.isdigit():
+                    if piece in pieces or piece in self._at_hand or piece.isdigit():
                         reached.add(end)
         return len(name) in reached

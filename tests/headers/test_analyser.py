@@ -37,6 +37,8 @@ def test_a_finding_names_the_construct_the_file_and_the_line(workdir):
         "#define C(a, ...) a ## __VA_ARGS__\nC(__DA, TE__)",
         "#define NOW __TI ## ME__\nNOW",
         "#define A B\n#define B __TIME__\nA",
+        CAT + "#define L T\n#define R ME__\nCAT(CAT(__, L), CAT(I, R))",
+        CAT + "#define L N\n#define NOW __TIME__\nCAT(L, OW)",
         CAT + "CAT\n#if 1\n#endif\n(__TI, ME__)",
         "#pragma unroll __TIME__[7]",
         "#define S(x) #x\n_Pragma(S(unroll __TIME__[7]))",

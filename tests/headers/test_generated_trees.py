@@ -41,7 +41,8 @@ def hunt(compiler, base, seeds):
         tried = {path for path in tried if path.startswith(str(base.resolve()))}
         assert tried or compiler == "nvrtc", "strace saw nothing"
         seen = {place(locate(name, job.roots)) for name in reader.seen}
-        yield seed, findings, tried - seen - set(map(place, QUOTED)), len(tried)
+        quoted = [*QUOTED, *(job.headers if compiler == "nvcc" else ())]
+        yield seed, findings, tried - seen - set(map(place, quoted)), len(tried)
 
 
 @pytest.mark.parametrize(("compiler", "count"), [("nvrtc", 60), ("nvcc", 4)])

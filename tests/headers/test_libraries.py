@@ -37,3 +37,8 @@ def test_cute_is_analysed_without_a_finding():
     analysis, reader = analyse("#include <cute/tensor.hpp>", include_dirs=folders)
     assert analysis == ((), False)
     assert "1:cute/layout.hpp" in reader.manifest().files
+
+
+def test_macros_with_the_letters_of_a_clock_do_not_exhaust_the_analyser():
+    macros = "#define SIZE (D * A * T * E)\n#define BK (I * M)\n#define TILE (B * K)\n"
+    assert analyse(macros + SOURCE)[0] == ((), False)
