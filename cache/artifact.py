@@ -98,7 +98,7 @@ def from_entry(entry: Entry, origin: Origin) -> Artifact:
     """Raises Damaged if the entry does not hold an artifact."""
     try:
         metadata, kind = from_json(_Metadata, entry.metadata), Kind(entry.kind)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise Damaged(f"it does not describe an artifact: {error}") from error
     fields = {name: getattr(metadata, name) for name in roles(_Metadata)}
     return Artifact(kind=kind, key=entry.key, origin=origin, data=entry.payload, **fields)

@@ -22,8 +22,11 @@ from identity.cache.store import Store
 from identity.errors import InputError, StoreError, warn
 from identity.records import digest
 
-REST = 60.0  # seconds without a request after a fault; doubled by each further one
+_REST = 60.0  # seconds without a request after a fault; doubled by each further one
 _LONGEST_REST = 3600.0
+
+# Since it was listed, the same entry may have been pushed again with longer paths in it.
+_SLACK = 1 << 16
 
 _SIGNER_DIGITS = 16
 _NAME = re.compile(rf"([0-9a-f]{{64}})\.([0-9a-f]{{{_SIGNER_DIGITS}}})")
@@ -40,7 +43,7 @@ class _Rest:
 
     def begin(self) -> None:
         if not self:  # threads that fail together are one fault
-            self._length = min(2 * self._length or REST, _LONGEST_REST)
+            self._length = min(2 * self._length or _REST, _LONGEST_REST)
             self._until = time.monotonic() + self._length
 
     def over(self) -> None:
@@ -121,7 +124,7 @@ class Remote:
         if not 0 < found.size <= signed.MAX_BYTES_OF_ONE:
             raise Damaged(f"no entry has {found.size} bytes")
         name = f"{_folder(subject)}/{found.name}"
-        if (data := self._storage.get(name, signed.MAX_BYTES_OF_ONE, deadline)) is None:
+        if (data := self._storage.get(name, found.size + _SLACK, deadline)) is None:
             return None
         file = io.BytesIO(data)
         table = signed.read_table(file, Purpose.REMOTE, self._trusted)

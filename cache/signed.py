@@ -12,7 +12,7 @@ No byte of an entry is parsed before a trusted signature has vouched for it.
 
 import enum
 import hashlib
-import re
+import os
 import shutil
 import struct
 import tempfile
@@ -26,6 +26,7 @@ from identity.cache import envelope
 from identity.cache.artifact import Artifact, Origin, from_entry, to_entry
 from identity.cache.envelope import Damaged
 from identity.errors import InputError
+from identity.headers.manifest import locate
 from identity.records import digest
 
 VERSION = 1
@@ -119,16 +120,17 @@ def _is_coherent(artifact: Artifact) -> bool:
     """A signature tells who wrote an entry, not that they wrote sense."""
     if (inputs := artifact.inputs) is None:
         return True
-    roots = {str(root) for root in range(len(artifact.roots))}
-    return (
-        digest(inputs) == artifact.key
-        and inputs.request.folders == len(roots)
-        and (artifact.toolkit_roots or 0) in range(len(roots))
-        and all(
-            (match := re.fullmatch(r"(\d+):[^\0]*", name)) and match[1] in roots
-            for name in (*inputs.manifest.files, *inputs.manifest.absent)
+    try:
+        names = (*inputs.manifest.files, *inputs.manifest.absent)
+        paths = (*artifact.roots, *(locate(name, artifact.roots) for name in names))
+        return (
+            digest(inputs) == artifact.key
+            and inputs.request.folders == len(artifact.roots)
+            and (artifact.toolkit_roots or 0) in range(len(artifact.roots))
+            and b"\0" not in os.fsencode("".join(paths))
         )
-    )
+    except (ValueError, TypeError, IndexError):  # names that are no text, or lead nowhere
+        return False
 
 
 def _exactly(file: IO[bytes], size: int) -> bytes:

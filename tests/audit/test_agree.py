@@ -133,7 +133,7 @@ def job(backend, size, folder, *libraries):
 
 def test_four_gloo_ranks_agree_by_digest_or_all_raise_the_same_error(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    libraries = [tmp_path / f"libcufft.so.{version}" for version in ("12.0.9", "11.4.1")]
+    libraries = [tmp_path / f"libnvcomp.so.{version}" for version in ("12.0.9", "11.4.1")]
     for library in libraries:  # any shared object will do
         library.write_bytes(Path(msgpack._cmsgpack.__file__).read_bytes() + library.name.encode())
     ranks = job("gloo", 4, tmp_path, *libraries)
@@ -147,7 +147,7 @@ def test_four_gloo_ranks_agree_by_digest_or_all_raise_the_same_error(tmp_path, m
     assert f"{last}: no identity, because value x: a object cannot" in said["failure"]
     assert f"{last}: policy torch.cudnn_benchmark True, 3 others: False" in said["policy"]
     assert f"{last}: artifact tail.cu " in said["artifact"]
-    assert f"{last}: libcufft 11.4.1, 3 others: 12.0.9" in said["library"]
+    assert f"{last}: libnvcomp 11.4.1, 3 others: 12.0.9" in said["library"]
     assert groups[1] == groups[3]
     assert f"{last}: value x True, 1 other: False" in groups[1]
 

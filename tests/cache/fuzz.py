@@ -6,6 +6,7 @@ python -m tests.cache.fuzz envelope|bundle -max_total_time=300
 import contextlib
 import hashlib
 import io
+import itertools
 import struct
 import sys
 import tempfile
@@ -53,15 +54,33 @@ def bundled(metadata):
     return head + KEY.sign(head) + entry
 
 
+def grafted(data):
+    """Real metadata, with data[1:] in place of the name or value that data[0] picks."""
+    places = itertools.count()
+
+    def pack(value):
+        if next(places) == data[0]:
+            return data[1:]
+        if isinstance(value, dict):
+            parts = (pack(part) for pair in value.items() for part in pair)
+            return msgpack.Packer().pack_map_header(len(value)) + b"".join(parts)
+        if isinstance(value, list):
+            return msgpack.Packer().pack_array_header(len(value)) + b"".join(map(pack, value))
+        return msgpack.packb(value)
+
+    return pack(METADATA[-1]) if data else b""
+
+
 def try_envelope(data):
-    for candidate in (data, data + hashlib.sha256(data).digest(), sealed(data)):
+    checksum = hashlib.sha256(data).digest()
+    for candidate in (data, data + checksum, sealed(data), sealed(grafted(data))):
         with contextlib.suppress(Damaged):
             from_entry(envelope.unseal(candidate, "00" * 32), Origin.DISK)
 
 
 def try_bundle(data):
     """What is accepted must also survive being stored and looked up."""
-    for candidate in (data, bundled(data)):
+    for candidate in (data, bundled(data), bundled(grafted(data))):
         try:
             artifacts = read(candidate)
         except Damaged:
@@ -82,7 +101,8 @@ if __name__ == "__main__":
 
     target, packed = globals()[f"try_{sys.argv[1]}"], list(map(msgpack.packb, METADATA))
     with tempfile.TemporaryDirectory() as corpus:
-        for number, seed in enumerate([SAMPLE, *packed, *(sealed(m)[:-32] for m in packed)]):
+        grafts = (bytes([place]) + msgpack.packb("0:v.h") for place in range(128))
+        for number, seed in enumerate([SAMPLE, *packed, sealed(packed[0])[:-32], *grafts]):
             Path(corpus, str(number)).write_bytes(seed)
         atheris.instrument_all()
         atheris.Setup([sys.argv[0], corpus, *sys.argv[2:]], target)

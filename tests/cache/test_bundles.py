@@ -231,5 +231,5 @@ def test_an_imported_cubin_runs_on_a_gpu_with_no_compiler(ship):
     code = f"""
         module = identity.compile({source!r}).load()
         module["k"](grid=1, block=1)
-        print(module.variable("out").read()[0], "libnvrtc" in Path("/proc/self/maps").read_text())"""
+        print(module.variable("out").read()[0], "libnvrtc" in open("/proc/self/maps").read())"""
     assert finish(start(code)) == "7 False"

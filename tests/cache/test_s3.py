@@ -72,8 +72,8 @@ def copy_of_the_toolkit(prefix):
 def test_two_environments_share_a_cub_kernel_with_one_compile(fleet, workdir, monkeypatch):
     code = """
         import json
-        checkout = Path(sys.argv[1])
-        a = identity.compile(checkout / "block_sum.cu", arch="sm_90", include_dirs=[checkout / "include"])
+        at = Path(sys.argv[1])
+        a = identity.compile(at / "block_sum.cu", arch="sm_90", include_dirs=[at / "include"])
         print(json.dumps([a.origin, a.digest, len(a.inputs.manifest.files), a.roots]))"""
     answers = []
     for user in ("writer", "reader"):
