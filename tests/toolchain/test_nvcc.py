@@ -1,8 +1,10 @@
+import contextlib
 import os
 import re
 import shutil
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import psutil
@@ -141,8 +143,12 @@ def test_a_tool_that_fails_gives_its_command_output_and_input(script, message, n
         build(compiler="nvcc")
     kept = Path(str(info.value).rpartition("kept as ")[2])
     assert kept.read_text() == "#define V 1" + KERNEL
-    if Path("child").exists() and psutil.pid_exists(child := int(Path("child").read_text())):
-        assert psutil.Process(child).status() == "zombie"
+    if Path("child").exists():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            child, deadline = psutil.Process(int(Path("child").read_text())), time.monotonic() + 20
+            while child.status() != "zombie":
+                assert time.monotonic() < deadline, "what the tool started outlived it"
+                time.sleep(0.05)
 
 
 def test_an_old_nvcc_is_refused_with_both_versions(monkeypatch):
