@@ -15,8 +15,9 @@ from identity.graph.torch import begin, capture, finish
 PYTORCH_US = 76
 
 
-def microseconds(function, number=2000):
-    return statistics.median(timeit.repeat(function, number=number, repeat=7)) / number * 1e6
+def microseconds(function, number=200, repeat=200):
+    """The best of many short rounds, since other work on the host only ever adds time."""
+    return min(timeit.repeat(function, number=number, repeat=repeat)) / number * 1e6
 
 
 def report(what, value, unit, limit=None):
@@ -81,13 +82,13 @@ def training_step():
     graph, guard, _ = runs[-1]
     nodes = len(guard.launches)
     report(f"recording {nodes} nodes, the first time", runs[0][2], "ms")
-    later = statistics.median(run[2] for run in runs[1:])
+    later = min(run[2] for run in runs[1:])
     report("recording, later, for each 1,000 nodes", later * 1000 / nodes, "ms", 50)
 
     _graph, memory_only, _ = record(step, policies=False)
     title = f"check, {len(list(model.parameters()))} parameters under AdamW"
     report(f"{title}, memory alone", microseconds(memory_only.check), "us", PYTORCH_US / 4)
-    report(f"{title}, both watched", microseconds(guard.check, 500), "us", PYTORCH_US)
+    report(f"{title}, both watched", microseconds(guard.check, 20), "us", PYTORCH_US)
 
     def replays(check, wait):
         torch.cuda.synchronize()
@@ -106,10 +107,9 @@ def training_step():
         pairs = [
             (replays(guard.before_replay, wait), replays(lambda: None, wait)) for _ in range(9)
         ]
-        ratio = statistics.median(guarded / plain for guarded, plain in pairs)
-        report(
-            f"guarded step / plain replay of {pairs[0][1] * 100:.1f} ms{name}", ratio, "x", limit
-        )
+        guarded, plain = map(min, zip(*pairs, strict=True))
+        title = f"guarded step / plain replay of {plain * 100:.1f} ms{name}"
+        report(title, guarded / plain, "x", limit)
 
 
 @torch.no_grad()
@@ -130,14 +130,14 @@ def many_graphs(count=2000):
     )
     for what, guards in [("the same one", runs[-1:] * count), ("each in turn", runs)]:
         checks = [guard.check for _, guard, _ in guards]
-        each = microseconds(lambda checks=checks: [check() for check in checks], 3) / count
+        each = microseconds(lambda checks=checks: [check() for check in checks], 1, 30) / count
         report(f"check, {count} graphs over 144 weights, {what}", each, "us", 3)
 
 
 def eager_work():
     """An allocation, a kernel and a free."""
     x = torch.ones(256, device="cuda")
-    return microseconds(lambda: x + 1, 5000)
+    return microseconds(lambda: x + 1)
 
 
 if __name__ == "__main__":

@@ -78,9 +78,9 @@ class Guard:
         # The last reading and what followed from it, together, so that threads see both or neither.
         self._last: tuple[object, tuple[Change, ...]]
         self._arm()
-        # The probes have only just looked, so the first replay need not have them look again.
+        # The watchers have only just looked, so the first replay need not have them look again.
         with contextlib.suppress(Exception):
-            self._last = list(map(call, self._readers)), tuple(self._memory.changes())
+            self._last = list(map(call, self._readers)), self._work_out(probes)
         _live[id(self)] = self
 
     def _arm(self) -> None:
@@ -101,13 +101,13 @@ class Guard:
                 return changes
         except Exception:  # what is watched has changed its shape, or a user's function raised
             reading = None
-        changes = self._work_out()
+        changes = self._work_out(self._probes)
         self._last = reading, changes
         return changes
 
-    def _work_out(self) -> tuple[Change, ...]:
+    def _work_out(self, probes: Sequence[Probe]) -> tuple[Change, ...]:
         found: dict[str, Change] = {}
-        for source in [*(probe.changes for probe in self._probes), self._memory.changes]:
+        for source in [*(probe.changes for probe in probes), self._memory.changes]:
             try:
                 for change in source():
                     # A weight that was replaced is usually freed too; once is enough.

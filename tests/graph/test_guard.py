@@ -177,7 +177,7 @@ def test_a_wrapped_module_is_watched_too(wrap, trained):
 
 def test_a_sound_check_describes_nothing(trained, monkeypatch):
     made = guard(watch=trained)
-    monkeypatch.setattr(made, "_work_out", lambda: pytest.fail("took the slow path"))
+    monkeypatch.setattr(made, "_work_out", lambda _: pytest.fail("took the slow path"))
     made.check()
 
 
@@ -259,6 +259,15 @@ def test_a_policy_matters_while_it_differs_from_the_captured_one():
     policies.declare("numerics", policies.Contracts(["tf32"]))
     with torch.backends.cudnn.flags(enabled=False):
         assert told(made)[0].startswith("policy torch cudnn: True -> False")
+    assert told(made) == []
+
+
+def test_a_pinned_stream_is_required_from_the_first_check_on():
+    current = [0]
+    pin = probes.stream(0x10, lambda: current[0])
+    made = Guard(NO_LAUNCHES, [], place="", locator=None, probes=[pin])
+    assert told(made) == ["the stream 0x10 -> 0x0"]
+    current[0] = 0x10
     assert told(made) == []
 
 
