@@ -1,0 +1,28 @@
+"""`identity run` puts this folder on PYTHONPATH, so Python imports this before the script.
+
+Every Python that the script starts gets here too, even one of another version or environment.
+"""
+
+import os
+import sys
+from importlib import import_module
+from importlib.machinery import PathFinder
+
+
+def _start() -> None:
+    here = os.path.dirname(__file__)
+    sys.path[:] = [folder for folder in sys.path if folder != here]
+    if PathFinder.find_spec(__name__):  # the one that this hides, as Debian has
+        del sys.modules[__name__]
+        import_module(__name__)
+    if os.environ.get("_IDENTITY_RUN_PREFIX") == sys.prefix:
+        # It may have been found through the working directory, which is no longer searched.
+        sys.path.insert(0, os.path.dirname(os.path.dirname(os.path.dirname(here))))
+        try:
+            import_module("identity")
+        finally:
+            del sys.path[0]
+        import_module("identity.cli.run").inside()
+
+
+_start()

@@ -1,0 +1,75 @@
+"""`install`: guard and cache code that you do not own.
+
+An integration is a function that is given a framework's module, once the program has imported it,
+and a stack on which it leaves the undoing of whatever it changes.
+"""
+
+from contextlib import ExitStack
+from functools import partial
+from pkgutil import resolve_name
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from identity.errors import InputError, warn
+from identity.integrations.imports import Watch
+
+if TYPE_CHECKING:
+    from identity.graph.guard import OnStale
+
+__all__ = ["install", "uninstall"]
+
+_INTEGRATIONS = {
+    "cupy": "cupy:attach",
+    "identity.graph.code": "libraries:attach",
+    "torch": "torch:attach",
+    "torch._inductor.cudagraph_trees": "inductor:attach_graphs",
+    "torch._inductor.runtime.static_triton_launcher": "inductor:attach_launcher",
+    "triton": "triton:attach",
+}
+
+options: dict[str, Any] = {}  # for the captures to come
+_undo = ExitStack()
+_installed = False
+
+
+def install(
+    *, watch: object = None, on_stale: "OnStale | None" = None, policies: bool | None = None
+) -> None:
+    """Guard PyTorch's CUDA graphs, identify their kernels, and compile CuPy's through the cache.
+
+    It imports no framework: each is covered now, or when the program imports it. The keywords are
+    those of `capture`, and hold for every graph that is captured from now on. A later call changes
+    only those that it gives. Raises InputError, and changes nothing, if one cannot be used.
+    """
+    global _installed
+    if on_stale not in (None, "raise", "warn") and not callable(on_stale):
+        raise InputError(f'on_stale is "raise", "warn" or a function, not {on_stale!r}')
+    if watch is not None:
+        from identity.graph import watching
+
+        watch = watching.watchers(watch)  # which, unlike `watch`, keep no model alive
+    given = {"watch": watch, "on_stale": on_stale, "policies": policies}
+    options.update({name: value for name, value in given.items() if value is not None})
+    if not _installed:
+        _installed = True
+        imports = Watch({name: partial(_attach, how) for name, how in _INTEGRATIONS.items()})
+        _undo.callback(imports.stop)
+        imports.start()
+
+
+def uninstall() -> None:
+    """Put the frameworks back as they were. Graphs that were guarded replay unchecked."""
+    global _installed
+    _undo.close()
+    options.clear()
+    _installed = False
+
+
+def _attach(integration: str, module: ModuleType) -> None:
+    try:
+        with ExitStack() as undo:
+            resolve_name(f"{__name__}.{integration}")(module, undo)
+            _undo.push(undo.pop_all())
+    except Exception as error:  # the program's own import must go on, whatever this version is
+        version = getattr(__import__(module.__name__), "__version__", "of this version")
+        warn(f"{module.__name__} {version} is not recognised, and is left alone: {error}")

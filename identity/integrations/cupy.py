@@ -1,0 +1,129 @@
+"""CuPy compiles through our cache.
+
+CuPy still chooses the options, links and loads. Only its disk cache, whose key leaves out the
+user's headers, is switched off, and its one call to NVRTC is answered by us.
+"""
+
+import copy
+import os
+import re
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+from identity.cache import Artifact
+from identity.cache import store as stores
+from identity.cache.arguments import make_job
+from identity.cache.compiling import Compilation
+from identity.errors import CompileError, InputError, ToolchainError, warn
+from identity.graph import code
+from identity.integrations import cupy_modules
+from identity.integrations.patching import Unrecognised, replace, wrap
+from identity.toolchain.discovery import Found
+from identity.toolchain.nvrtc import Nvrtc
+from identity.toolchain.options import take
+
+_KINDS = {"cubin": "cubin", "ptx": "ptx", "lto": "ltoir"}
+_KERNEL = re.compile(r"__global__\s+void\s+(?:__launch_bounds__\s*\([^)]*\)\s*)?(\w{1,100})")
+# CuPy names a program after a temporary folder that it has removed, so nothing lies beside it.
+_NOWHERE = "/nonexistent"
+_NO_CACHE = SimpleNamespace(load=lambda *_: None, save=lambda *_: None)
+
+
+class _Thread(threading.local):
+    made: list[Artifact] | None = None  # a list while CuPy compiles a module that we can reproduce
+
+
+_thread = _Thread()
+
+
+def attach(cupy: Any, undo: ExitStack) -> None:
+    compiler = cupy.cuda.compiler
+    if cupy.cuda.runtime.is_hip:
+        raise Unrecognised("it is built for ROCm")
+    replace(undo, compiler, "_kernel_cache_backend", _NO_CACHE)
+    wrap(undo, compiler, "_compile_module_with_cache", _compile_module, "source", "options")
+    wrap(undo, compiler._NVRTCProgram, "compile", _compile, "self", "options", "log_stream")
+    cupy_modules.attach(cupy, undo)
+    code.identifiers.insert(0, cupy_modules.identify)
+    undo.callback(code.identifiers.remove, cupy_modules.identify)
+
+
+def _compile_module(
+    original: Callable[..., Any], source: str, options: tuple[str, ...] = (), **keywords: Any
+) -> Any:
+    jitify = keywords.get("jitify") or "-DCUPY_USE_JITIFY" in options
+    if jitify or keywords.get("backend", "nvrtc") != "nvrtc":
+        module = original(source, options, **keywords)
+        _warn_uncached("it asks for Jitify" if jitify else "it asks for nvcc")
+        return module
+    made = _thread.made = []
+    try:
+        module = original(source, options, **keywords)
+    finally:
+        _thread.made = None
+    if made and not isinstance(module, bytes):  # LTO-IR is not loaded
+        cupy_modules.note(module, made[0], _own_folders())
+    return module
+
+
+def _compile(
+    original: Callable[..., Any], program: Any, options: Sequence[str] = (), log_stream: Any = None
+) -> Any:
+    if _thread.made is None or not program.src:  # CuPy compiles nothing to learn NVRTC's version
+        return original(program, options, log_stream)
+    try:
+        artifact = _artifact(program, options)
+    except (CompileError, InputError, ToolchainError) as error:
+        reason = str(error).splitlines()[0]
+    else:
+        _thread.made.append(artifact)
+        if log_stream is not None:
+            log_stream.write(artifact.log)
+        return artifact.data, dict(artifact.symbols) or None
+    compiled = original(program, options, log_stream)  # a wrong source raises CuPy's own error
+    _warn_uncached(reason)
+    return compiled
+
+
+def _artifact(program: Any, options: Sequence[str]) -> Artifact:
+    """As `compile` would, but with CuPy's NVRTC, and no folder that CuPy does not search."""
+    if "--pch" in options:
+        raise InputError("it asks for precompiled headers")
+    folders, options = take(options, "-I", "--include-path")
+    users = max((n for n, path in enumerate(folders, 1) if path not in _own_folders()), default=0)
+    tools = copy.copy(_nvrtc())
+    tools.include_dirs = tuple(folders[users:])
+    kernel = _KERNEL.search(program.src)
+    name = os.path.join(program.name and _NOWHERE, f"{kernel[1] if kernel else 'cupy'}.cu")
+    kind, names = _KINDS[program.method], program.name_expressions or ()
+    job = make_job(tools, program.src, name, None, kind, folders[:users], options, None, names)
+    return Compilation(stores.for_compiling(), tools, job, {}).run(strict=None)
+
+
+@cache
+def _nvrtc() -> Nvrtc:
+    from cuda import pathfinder
+
+    # CuPy asks in just this way, and pathfinder gives one answer for the life of the process.
+    path = pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path
+    return Nvrtc(Found(path, "CuPy"), stores.for_compiling().hashes)
+
+
+@cache
+def _own_folders() -> frozenset[str]:
+    """Those that CuPy adds to every compile: its own headers, its CCCL and the toolkit's."""
+    from cupy._core.core import assemble_cupy_compiler_options
+
+    return frozenset(take(assemble_cupy_compiler_options(()), "-I")[0])
+
+
+def _warn_uncached(reason: str) -> None:
+    message = (
+        f"a kernel is left to CuPy's own compiler, as {reason}. Each process compiles it afresh, "
+        "and sees no later edit of a header"
+    )
+    warn(message, once=message)

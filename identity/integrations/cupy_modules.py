@@ -1,0 +1,138 @@
+"""The modules that CuPy has loaded, and its memory of them, which goes by source text alone.
+
+A kernel object that is made after a header was edited gets the new code. One that is in use keeps
+its own, since a module holds state, such as a `__constant__` table that the program has filled.
+"""
+
+import gc
+import threading
+from collections.abc import Callable, Container, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from identity.artifacts import ArtifactIdentity
+from identity.cache import Artifact
+from identity.cache.witness import Witness, witness
+from identity.errors import warn
+from identity.graph.code import Function
+from identity.headers.manifest import Manifest, Reader
+from identity.integrations.patching import Unrecognised, replace, wrap
+
+
+class _Loaded:
+    def __init__(self, module: Any, artifact: Artifact, installed: Container[str]) -> None:
+        self.module = module  # held, so that the driver gives its handle to no other
+        self.artifact = artifact
+        assert artifact.inputs
+        manifest = artifact.inputs.manifest
+
+        # Programs ask in their inner loops, so the hundreds of installed headers are not looked at.
+        def is_users(name: str) -> bool:
+            return artifact.roots[int(name.partition(":")[0])] not in installed
+
+        files = {name: sha256 for name, sha256 in manifest.files.items() if is_users(name)}
+        self._headers = Manifest(files, tuple(filter(is_users, manifest.absent)), {})
+        self._witness: Witness | None = None
+
+    def is_current(self) -> bool:
+        if self._witness and self._witness.holds():
+            return True
+        reader = Reader(self.artifact.roots)
+        reader.confirms(self._headers)  # for what it reads: aliases across the two kinds are lost
+        now = reader.manifest()
+        current = (now.files, now.absent) == (self._headers.files, self._headers.absent)
+        self._witness = witness(reader) if current else None
+        return current
+
+
+class _Thread(threading.local):
+    pinned: Any = None  # the module of the RawModule whose `get_function` is running
+
+
+_thread = _Thread()
+_loaded: dict[int, _Loaded] = {}  # by CUmodule
+_newest: dict[Any, Any] = {}  # for a module or function that CuPy remembers: what has replaced it
+
+
+def attach(cupy: Any, undo: ExitStack) -> None:
+    core, plain = cupy._core, cupy.RawModule
+    for owner, name, may_change in [
+        (core.raw, "_get_raw_module", partial(_is_unshared, plain)),
+        (core._kernel, "_get_elementwise_kernel", None),
+        (core._reduction, "_ReductionKernel_get_cached_function", None),
+    ]:
+        if not hasattr(getattr(owner, name), "__wrapped__"):
+            raise Unrecognised(f"{name} is not memoised")
+        wrap(undo, owner, name, partial(_current, may_change))
+    replace(undo, cupy, "RawModule", _pinning(plain))
+    undo.callback(_loaded.clear)
+    undo.callback(_newest.clear)
+
+
+def note(module: Any, artifact: Artifact, installed: Container[str]) -> None:
+    _loaded[module.ptr] = _Loaded(module, artifact, installed)
+
+
+def identify(functions: Sequence[Function]) -> dict[Function, ArtifactIdentity]:
+    return {f: _loaded[f.module].artifact.identity for f in functions if f.module in _loaded}
+
+
+def artifacts() -> list[Artifact]:
+    """Each once, on however many devices it is loaded."""
+    return list({held.artifact.identity: held.artifact for held in list(_loaded.values())}.values())
+
+
+def _current(
+    may_change: Callable[[str], bool] | None, memoised: Any, /, *arguments: Any, **keywords: Any
+) -> Any:
+    """The module or function that CuPy remembers, unless a header has been edited since."""
+    if _thread.pinned:
+        return _thread.pinned
+    first = memoised(*arguments, **keywords)
+    newest = _newest.get(first, first)
+    loaded = _loaded.get(getattr(newest, "module", newest).ptr)
+    if loaded and not loaded.is_current() and (not may_change or may_change(arguments[0])):
+        newest = _newest[first] = memoised.__wrapped__(*arguments, **keywords)
+    return newest
+
+
+def _is_unshared(plain: Any, source: str) -> bool:
+    if not any(type(held) is plain and held.code == source for held in gc.get_objects()):
+        return True
+    warn(
+        "a header was edited, but its kernels keep their code while a RawModule that install() "
+        "does not cover uses it; call install() before importing that name",
+        once=("RawModule", source),
+    )
+    return False
+
+
+def _pinning(plain: Any) -> type:
+    """CuPy's RawModule keeps no module: it asks for it by source text on every call."""
+    from cupy.cuda.runtime import getDevice
+
+    class SameClass(type):
+        def __instancecheck__(cls, instance: object) -> bool:
+            return type.__instancecheck__(plain if cls is RawModule else cls, instance)
+
+    class RawModule(plain, metaclass=SameClass):  # type: ignore[misc]
+        __doc__, __module__, __qualname__ = plain.__doc__, "cupy", "RawModule"
+        __slots__ = ("_modules",)  # not in a __dict__, which would be pickled
+
+        def _module(self, log_stream: Any = None) -> Any:
+            if log_stream is not None:  # CuPy makes a module of its own for each log
+                return super()._module(log_stream)
+            modules = self._modules = getattr(self, "_modules", {})
+            if (device := getDevice()) not in modules:
+                modules[device] = super()._module()
+            return modules[device]
+
+        def get_function(self, name: str) -> Any:
+            _thread.pinned = self._module()
+            try:
+                return super().get_function(name)
+            finally:
+                _thread.pinned = None
+
+    return RawModule

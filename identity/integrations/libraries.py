@@ -1,0 +1,98 @@
+"""Which shared library a kernel came from.
+
+The driver does not say. But a library registers its kernels by name, so a kernel belongs to the one
+library with device code that has that name among its strings. If none or several do, it is unknown.
+"""
+
+import mmap
+import os
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from functools import cache, partial
+from typing import Any
+
+from identity import libraries
+from identity.cache import store as stores
+from identity.cache.store import Shelf, Store, slot
+from identity.files import Stamp, stamp
+from identity.graph.code import Function
+from identity.libraries import Binary, Mapped
+
+_LIBRARY = re.compile(r"\.so(\.[\d.]+)?$")
+# A kernel that was compiled at run time may well be called "scale" or "_Z3addPf", as may any other.
+_SHORTEST_NAME = 24
+_NVJET, _CUBLASLT = "nvjet_", "libcublasLt"  # it keeps these kernels, and their names, compressed
+
+
+def attach(code: Any, undo: ExitStack) -> None:
+    identifier = partial(_identify, {})
+    code.identifiers.append(identifier)  # last: the frameworks know, where this infers
+    undo.callback(code.identifiers.remove, identifier)
+
+
+def _identify(
+    known: dict[Function, Binary | None], functions: Sequence[Function]
+) -> Mapping[Function, Binary | None]:
+    if new := [function for function in functions if function not in known]:
+        found = homes([function.symbol for function in new])
+        known.update({function: found[function.symbol] for function in new})
+    return known
+
+
+def homes(symbols: Sequence[str]) -> dict[str, Binary | None]:
+    """The library of each kernel. The store remembers both the search and the library's hash."""
+    store, files = stores.for_compiling(), dict[tuple[str, Stamp], Mapped]()
+    for file in libraries.mapped():
+        if _LIBRARY.search(file.path) and not file.deleted:
+            with suppress(OSError):
+                files[file.path, stamp(os.stat(file.path))] = file
+    key = slot(Shelf.HASH, "kernels", sorted(files))
+    paths: dict[str, str | None] = dict(store.noted(Shelf.HASH, key) or {})
+    if unseen := [symbol for symbol in symbols if symbol not in paths]:
+        holders = _search(list(files), unseen)
+        paths |= {
+            symbol: found[0] if len(found) == 1 else None for symbol, found in holders.items()
+        }
+        store.note(Shelf.HASH, key, paths)
+    wanted = {paths[symbol] for symbol in symbols}
+    binaries: dict[str | None, Binary | None] = {
+        file.path: _binary(file, store) for file in files.values() if file.path in wanted
+    }
+    return {symbol: binaries.get(paths[symbol]) for symbol in symbols}
+
+
+def _search(files: Sequence[tuple[str, Stamp]], symbols: Sequence[str]) -> dict[str, list[str]]:
+    holders: dict[str, list[str]] = {symbol: [] for symbol in symbols}
+    for path, state in files:
+        if not (strings := _strings(path, state)):
+            continue
+        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+            for symbol, found in holders.items():
+                if symbol.startswith(_NVJET):
+                    found += [path] * (_name(path) == _CUBLASLT)
+                elif len(symbol) >= _SHORTEST_NAME:
+                    found += [path] * (data.find(symbol.encode() + b"\0", *strings) >= 0)
+    return holders
+
+
+@cache
+def _strings(path: str, _: Stamp) -> tuple[int, int] | None:
+    """Where a library's read-only data lies; None if it has no device code."""
+    from elftools.common.exceptions import ELFError
+    from elftools.elf.elffile import ELFFile
+
+    with suppress(OSError, ELFError), open(path, "rb") as file:
+        elf = ELFFile(file)
+        if elf.has_section(".nv_fatbin") and (strings := elf.get_section_by_name(".rodata")):
+            return strings["sh_offset"], strings["sh_offset"] + strings["sh_size"]
+    return None
+
+
+def _binary(file: Mapped, store: Store) -> Binary | None:
+    sha256 = libraries.content_of(file, store.hashes)
+    return Binary(_name(file.path), sha256, path=file.path) if sha256 else None
+
+
+def _name(path: str) -> str:
+    return os.path.basename(path).partition(".")[0]

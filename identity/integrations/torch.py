@@ -1,0 +1,108 @@
+"""Every torch.cuda.CUDAGraph is recorded at capture, and checked at replay.
+
+The class's methods are wrapped. PyTorch 2.14's global hooks would not do: they swallow exceptions,
+and the one for a capture's end runs when its graph can no longer be seen through the stream.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from identity.errors import PolicyError, warn
+from identity.graph import survey
+from identity.graph import torch as guarded
+from identity.graph.recording import Options
+from identity.integrations import options
+from identity.integrations.patching import Unrecognised, wrap
+
+_OLDEST = (2, 11)
+
+Method = Callable[..., Any]
+
+
+def attach(torch: Any, undo: ExitStack) -> None:
+    if torch.__version__ < _OLDEST or torch.version.hip:
+        raise Unrecognised(
+            "guarding graphs needs PyTorch {}.{} or later, for CUDA".format(*_OLDEST)
+        )
+    cls = torch.cuda.CUDAGraph
+    for around in (_capture_begin, _capture_end, _replay, _reset):
+        name = around.__name__.removeprefix("_")
+        wrap(undo, cls, name, around)
+        _hide_from_dynamo(torch, getattr(cls, name))
+
+
+def _hide_from_dynamo(torch: Any, function: Any) -> None:
+    """As torch.compiler.disable does, but without the second that importing Dynamo takes."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    function._torchdynamo_disable = True
+
+
+def _capture_begin(original: Method, graph: Any, *arguments: Any, **keywords: Any) -> None:
+    if isinstance(graph, guarded.Graph):  # `capture` records it, with keywords of its own
+        original(graph, *arguments, **keywords)
+        return
+    try:
+        recording: object = guarded.begin(Options(**options))
+    except Exception as error:
+        recording = error.with_traceback(None)
+    original(graph, *arguments, **keywords)
+    _forget(graph)
+    graph._recording = recording
+
+
+def _capture_end(original: Method, graph: Any) -> None:
+    recording = vars(graph).pop("_recording", None)
+    if recording and not isinstance(recording, Exception):
+        try:
+            recording.read()
+        except Exception as error:
+            recording = error.with_traceback(None)
+    original(graph)  # before any warning, which the program may have made an error
+    if recording is None:
+        return
+    graph._before_replay = None
+    try:
+        if isinstance(recording, Exception):
+            raise recording
+        if not recording.empty:  # Inductor captures nothing, just to keep its pool alive
+            graph.guard = guarded.finish(recording, graph)
+            graph._before_replay = graph.guard.before_replay
+    except PolicyError as refusal:
+        # Raised from here, it would leave torch.cuda.graph on the capture stream.
+        graph._before_replay = partial(_refuse, str(refusal))
+    except Exception as error:
+        message = f"the graph captured at {survey.place()} is not guarded: recording it failed"
+        warn(f"{message} with {type(error).__name__}: {error}", once=message)
+
+
+def _refuse(reason: str) -> None:
+    raise PolicyError(reason)
+
+
+def _replay(original: Method, graph: Any) -> None:
+    try:
+        check = graph._before_replay
+    except AttributeError:
+        check = None if isinstance(graph, guarded.Graph) else _warn_unrecorded
+    if check:
+        check()
+    original(graph)
+
+
+def _warn_unrecorded() -> None:
+    warn("a graph that was not captured under install() is not guarded", once=_warn_unrecorded)
+
+
+def _reset(original: Method, graph: Any) -> None:
+    original(graph)
+    _forget(graph)
+    graph._before_replay = None
+
+
+def _forget(graph: Any) -> None:
+    for name in ("guard", "_recording", "_before_replay"):
+        vars(graph).pop(name, None)

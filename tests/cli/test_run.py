@@ -1,0 +1,166 @@
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from identity import audit
+from tests.support import REPO, write
+
+RUN = ["-m", "identity", "run"]
+SHOW = """
+import json, os, signal, sys
+main = sys.modules["__main__"]
+print(sys.argv, sys.path, __name__, main.__dict__ is globals(), sorted(vars(main)))
+print(globals().get("__file__"), main.__spec__ and main.__spec__.name, sys.flags, sys.warnoptions)
+print(list(map(signal.getsignal, (signal.SIGINT, signal.SIGTERM, signal.SIGPIPE))))
+print(sys._getframe().f_back and sys._getframe().f_back.f_code.co_name, sys.stdout.write_through)
+"""
+
+
+@pytest.fixture(autouse=True)
+def importable(workdir, monkeypatch):
+    monkeypatch.setenv(
+        "PYTHONPATH", os.pathsep.join([str(REPO), os.environ.get("PYTHONPATH", ".")])
+    )
+
+
+def python(*arguments, input="", **variables):
+    command, environment = [sys.executable, *arguments], os.environ | variables
+    done = subprocess.run(command, env=environment, input=input, capture_output=True, text=True)
+    return done.returncode, done.stdout, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "arguments"),
+    [
+        ([], ["sub/show.py", "-o", "x", "--help", "--", "a b"]),
+        (["-u", "-O", "-W", "error"], ["sub/show.py"]),
+        ([], ["-m", "sub.show", "-m"]),
+        ([], ["sub"]),
+        ([], ["-", "a"]),
+    ],
+)
+def test_the_script_sees_what_plain_python_shows_it(options, arguments):
+    write({"sub/show.py": SHOW, "sub/__main__.py": SHOW})
+    plain = python(*options, *arguments, input=SHOW)
+    assert plain[0] == 0
+    assert python(*options, *RUN, "-o", "report.json", *arguments, input=SHOW) == plain
+
+
+@pytest.mark.parametrize(
+    ("script", "status"),
+    [
+        ("import sys; sys.exit(7)", 7),
+        ("raise SystemExit('enough')", 1),
+        ("def f(): open('missing')\nf()", 1),
+        ("import warnings; warnings.warn('careful')", 0),
+        ("def (", 1),
+        ("import signal; signal.raise_signal(signal.SIGINT)", -signal.SIGINT),
+    ],
+)
+def test_it_ends_as_under_plain_python_and_leaves_a_report(script, status):
+    write({"job.py": script})
+    plain = python("job.py")
+    assert plain[0] == status
+    assert python(*RUN, "-o", "report.json", "job.py") == plain
+    assert audit.read("report.json").runtime.live is not None
+
+
+def test_a_signal_reaches_the_script_itself():
+    write({"job.py": "import os, sys; print(os.getpid(), flush=True); sys.stdin.read()"})
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, *RUN, "job.py"], **pipes) as process:
+        assert int(process.stdout.readline()) == process.pid
+        process.terminate()
+        assert process.wait() == -signal.SIGTERM
+
+
+def test_the_report_is_of_the_end_of_the_run_wherever_the_script_has_gone():
+    write({"sub/job.py": "import os; os.chdir('sub'); os.environ['NVIDIA_TF32_OVERRIDE'] = '0'"})
+    status, _, errors = python(*RUN, "sub/job.py")
+    assert (status, errors) == (
+        0,
+        f"identity: the report is in {Path.cwd()}/identity-report.json\n",
+    )
+    assert audit.read("identity-report.json").runtime.environment["NVIDIA_TF32_OVERRIDE"] == "0"
+
+
+def test_children_are_covered_but_write_no_report_and_the_sites_own_hook_still_runs():
+    script = """
+    import os, subprocess, sys
+    import identity.integrations
+    print(identity.integrations.options, sys.modules["sitecustomize"].MINE, flush=True)
+    if len(sys.argv) == 1:
+        subprocess.run([sys.executable, __file__, "child"], check=True)
+        if not os.fork():
+            sys.exit()
+        os.wait()
+        print(os.path.exists("identity-report.json"))
+    """
+    write({"job.py": textwrap.dedent(script), "site/sitecustomize.py": "MINE = 1"})
+    path = os.pathsep.join(["site", os.environ["PYTHONPATH"]])
+    output = python(*RUN, "--on-stale", "warn", "job.py", PYTHONPATH=path)[1]
+    assert output.splitlines() == ["{'on_stale': 'warn'} 1"] * 2 + ["False"]
+
+
+def test_each_rank_of_torchrun_writes_its_own_report():
+    pytest.importorskip("torch")
+    write({"job.py": ""})
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
+    status, _, errors = python(*torchrun, "--local-addr=127.0.0.1", *RUN, "-o", "r.json", "job.py")
+    assert status == 0, errors
+    assert sorted(map(str, Path().glob("*.json"))) == ["r.rank0.json", "r.rank1.json"]
+    assert audit.read("r.rank0.json").pid != audit.read("r.rank1.json").pid
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([*RUN, "missing.py"], "no such file"),
+        ([*RUN, "-o", "job.py", "job.py"], "is also an input"),
+        ([*RUN, "-o", "missing/report.json", "job.py"], "no folder"),
+        ([*RUN, "-o", ".", "job.py"], "is a directory"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_the_script_runs(arguments, cause):
+    write({"job.py": "print('ran')"})
+    status, output, errors = python(*arguments)
+    assert (status, output) == (2, "")
+    assert cause in errors
+
+
+def test_a_report_that_cannot_be_written_leaves_the_status_alone():
+    write({"out/x": "", "job.py": "import shutil; shutil.rmtree('out'); raise SystemExit(3)"})
+    status, _, errors = python(*RUN, "-o", "out/report.json", "job.py")
+    assert status == 3
+    assert "report.json was not written" in errors
+
+
+@pytest.mark.gpu
+def test_the_report_has_the_graphs_and_kernels_that_ran_and_a_stale_graph_ends_the_script():
+    pytest.importorskip("cupy")
+    script = """
+    import cupy, torch
+    def finished():
+        graph, x = torch.cuda.CUDAGraph(), torch.ones(3, device="cuda")
+        with torch.cuda.graph(graph):
+            x.mul_(2)
+    finished()
+    cupy.arange(3)
+    graph, weight = torch.cuda.CUDAGraph(), torch.ones(3, device="cuda")
+    with torch.cuda.graph(graph):
+        weight.add_(1)
+    del weight
+    graph.replay()
+    """
+    write({"job.py": textwrap.dedent(script)})
+    status, _, errors = python(*RUN, "-o", "report.json", "job.py")
+    assert status == 1
+    assert "StaleGraphError" in errors
+    live = audit.read("report.json").runtime.live
+    assert [Path(graph.place).name for graph in live.graphs] == ["job.py:5", "job.py:10"]
+    assert [artifact.name[:11] for artifact in live.artifacts] == ["cupy_arange"]

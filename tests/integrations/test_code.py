@@ -1,0 +1,45 @@
+"""Code identities, from real cubins and libraries."""
+
+import ctypes
+import hashlib
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import identity
+from identity.integrations import libraries
+from identity.integrations.cubins import identity_of
+from tests.support import KERNEL, let_files_settle
+
+
+def test_a_cubins_identity_follows_its_code_and_not_where_its_source_was():
+    def cubin(value, name, above=""):
+        source = f"{above}#define V {value}{KERNEL}"
+        return identity.compile(source, name=name, arch="sm_90", options=["-lineinfo"]).data
+
+    first, moved, edited = cubin(1, "a.cu"), cubin(1, "/far/off/b.cu", "\n\n"), cubin(2, "a.cu")
+    assert first != moved
+    assert identity_of(first) == identity_of(moved) != identity_of(edited)
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_a_kernel_belongs_to_the_one_library_that_names_it(workdir, monkeypatch):
+    own, shared = "a_kernel_that_only_one_library_has", "a_kernel_that_two_libraries_have"
+    for library, kernels in {"libone": [own, shared, "scale"], "libtwo": [shared]}.items():
+        Path("k.cu").write_text("".join(f'extern "C" __global__ void {k}() {{}}' for k in kernels))
+        command = ["nvcc", "-shared", "-Xcompiler=-fPIC", "k.cu", "-o", f"{library}.so.1"]
+        subprocess.run(command, check=True)
+        ctypes.CDLL(f"{workdir}/{library}.so.1")
+    let_files_settle()
+
+    symbols = [own, shared, "scale", "a_kernel_that_no_library_has_at_all"]
+    homes = libraries.homes(symbols)
+    assert [home and home.name for home in homes.values()] == ["libone", None, None, None]
+    assert homes[own].sha256 == hashlib.sha256(Path("libone.so.1").read_bytes()).hexdigest()
+
+    monkeypatch.setattr("identity.cache.store._stores", {})  # as in the next process
+    monkeypatch.delattr(libraries, "_search")
+    monkeypatch.delattr(hashlib, "file_digest")
+    assert libraries.homes(symbols) == homes
