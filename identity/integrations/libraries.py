@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from identity import libraries
@@ -26,23 +26,23 @@ _NVJET, _CUBLASLT = "nvjet_", "libcublasLt"  # it keeps these kernels, and their
 
 
 def attach(code: Any, undo: ExitStack) -> None:
-    identifier = partial(_identify, {})
-    code.identifiers.append(identifier)  # last: the frameworks know, where this infers
-    undo.callback(code.identifiers.remove, identifier)
+    known: dict[Function, Binary | None] = {}
+    store = cache(stores.for_compiling)  # with the cache off, it still hashes a library only once
+
+    def identify(functions: Sequence[Function]) -> Mapping[Function, Binary | None]:
+        if new := [function for function in functions if function not in known]:
+            with suppress(OSError):  # a library is being replaced
+                found = homes([function.symbol for function in new], store())
+                known.update({function: found[function.symbol] for function in new})
+        return known
+
+    code.identifiers.append(identify)  # last: the frameworks know, where this infers
+    undo.callback(code.identifiers.remove, identify)
 
 
-def _identify(
-    known: dict[Function, Binary | None], functions: Sequence[Function]
-) -> Mapping[Function, Binary | None]:
-    if new := [function for function in functions if function not in known]:
-        found = homes([function.symbol for function in new])
-        known.update({function: found[function.symbol] for function in new})
-    return known
-
-
-def homes(symbols: Sequence[str]) -> dict[str, Binary | None]:
+def homes(symbols: Sequence[str], store: Store) -> dict[str, Binary | None]:
     """The library of each kernel. The store remembers both the search and the library's hash."""
-    store, files = stores.for_compiling(), dict[tuple[str, Stamp], Mapped]()
+    files: dict[tuple[str, Stamp], Mapped] = {}
     for file in libraries.mapped():
         if _LIBRARY.search(file.path) and not file.deleted:
             with suppress(OSError):

@@ -4,21 +4,24 @@ The class's methods are wrapped. PyTorch 2.14's global hooks would not do: they 
 and the one for a capture's end runs when its graph can no longer be seen through the stream.
 """
 
-from collections.abc import Callable
-from contextlib import ExitStack
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 from identity.errors import PolicyError, warn
 from identity.graph import survey
 from identity.graph import torch as guarded
-from identity.graph.recording import Options
+from identity.graph.recording import Options, Recording
 from identity.integrations import options
 from identity.integrations.patching import Unrecognised, wrap
 
 _OLDEST = (2, 11)
 
 Method = Callable[..., Any]
+# Told only once the capture has ended, since the program may have made warnings errors.
+_Failure = str
 
 
 def attach(torch: Any, undo: ExitStack) -> None:
@@ -42,41 +45,58 @@ def _hide_from_dynamo(torch: Any, function: Any) -> None:
 
 
 def _capture_begin(original: Method, graph: Any, *arguments: Any, **keywords: Any) -> None:
-    if isinstance(graph, guarded.Graph):  # `capture` records it, with keywords of its own
-        original(graph, *arguments, **keywords)
-        return
-    try:
-        recording: object = guarded.begin(Options(**options))
-    except Exception as error:
-        recording = error.with_traceback(None)
+    recording: Recording | _Failure | None = None
+    if not isinstance(graph, guarded.Graph):  # `capture` records those, with keywords of its own
+        try:
+            recording = guarded.begin(Options(**options))
+        except Exception as error:
+            recording = _describe(error)
     original(graph, *arguments, **keywords)
     _forget(graph)
     graph._recording = recording
 
 
 def _capture_end(original: Method, graph: Any) -> None:
-    recording = vars(graph).pop("_recording", None)
-    if recording and not isinstance(recording, Exception):
+    recording: Recording | _Failure | None = vars(graph).pop("_recording", None)
+    with _without_collections():
         try:
-            recording.read()
+            if isinstance(recording, Recording):
+                recording.read()
         except Exception as error:
-            recording = error.with_traceback(None)
-    original(graph)  # before any warning, which the program may have made an error
+            recording = _describe(error)
+        original(graph)
     if recording is None:
         return
     graph._before_replay = None
     try:
-        if isinstance(recording, Exception):
-            raise recording
-        if not recording.empty:  # Inductor captures nothing, just to keep its pool alive
+        # Inductor captures an empty graph, just to keep its pool alive.
+        if isinstance(recording, Recording) and not recording.empty:
             graph.guard = guarded.finish(recording, graph)
             graph._before_replay = graph.guard.before_replay
     except PolicyError as refusal:
         # Raised from here, it would leave torch.cuda.graph on the capture stream.
         graph._before_replay = partial(_refuse, str(refusal))
     except Exception as error:
-        message = f"the graph captured at {survey.place()} is not guarded: recording it failed"
-        warn(f"{message} with {type(error).__name__}: {error}", once=message)
+        recording = _describe(error)
+    if isinstance(recording, str):
+        message = f"the graph captured at {survey.place()} is not guarded"
+        warn(f"{message}: recording it failed with {recording}", once=message)
+
+
+def _describe(error: Exception) -> _Failure:
+    return f"{type(error).__name__}: {error}"
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Reading could set off a collection, and a graph that dies in one breaks the capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _refuse(reason: str) -> None:

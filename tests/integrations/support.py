@@ -24,7 +24,8 @@ def start(folder, source, line=THE_LINE, **variables):
         "TRITON_CACHE_DIR": str(folder / "triton-cache"),
         "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor-cache"),
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
-        "TORCHINDUCTOR_DETERMINISTIC": "1",  # else a reduction's order depends on a benchmark
+        # Else a benchmark chooses a reduction's order, and two plain runs differ in the last bit.
+        "TORCHINDUCTOR_FORCE_FILTER_REDUCTION_CONFIGS": "1",
         **variables,
     }
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import identity
+from identity.cache.store import Store
 from identity.integrations import libraries
 from identity.integrations.cubins import identity_of
 from tests.support import KERNEL, let_files_settle
@@ -25,7 +26,7 @@ def test_a_cubins_identity_follows_its_code_and_not_where_its_source_was():
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-def test_a_kernel_belongs_to_the_one_library_that_names_it(workdir, monkeypatch):
+def test_a_kernel_belongs_to_the_one_library_that_names_it(workdir, store_dir, monkeypatch):
     own, shared = "a_kernel_that_only_one_library_has", "a_kernel_that_two_libraries_have"
     for library, kernels in {"libone": [own, shared, "scale"], "libtwo": [shared]}.items():
         Path("k.cu").write_text("".join(f'extern "C" __global__ void {k}() {{}}' for k in kernels))
@@ -35,11 +36,10 @@ def test_a_kernel_belongs_to_the_one_library_that_names_it(workdir, monkeypatch)
     let_files_settle()
 
     symbols = [own, shared, "scale", "a_kernel_that_no_library_has_at_all"]
-    homes = libraries.homes(symbols)
+    homes = libraries.homes(symbols, Store(str(store_dir)))
     assert [home and home.name for home in homes.values()] == ["libone", None, None, None]
     assert homes[own].sha256 == hashlib.sha256(Path("libone.so.1").read_bytes()).hexdigest()
 
-    monkeypatch.setattr("identity.cache.store._stores", {})  # as in the next process
     monkeypatch.delattr(libraries, "_search")
     monkeypatch.delattr(hashlib, "file_digest")
-    assert libraries.homes(symbols) == homes
+    assert libraries.homes(symbols, Store(str(store_dir))) == homes

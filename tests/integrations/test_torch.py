@@ -151,6 +151,23 @@ with pytest.raises(torch.AcceleratorError):
     run(tmp_path, program)
 
 
+def test_recording_collects_no_dead_graph_in_the_middle_of_a_capture(tmp_path):
+    program = f"""{PRELUDE}
+import gc
+gc.set_threshold(500, 1, 1)
+dead = [captured(lambda: x + 1)]
+def step():
+    for _ in range(1000):
+        x.add_(1)
+    gc.collect()
+    cycle = [dead.pop()]
+    cycle.append(cycle)
+captured(step).replay()
+assert x[0] == 1001
+"""
+    run(tmp_path, program)
+
+
 def test_a_replay_inside_a_compiled_function_is_checked(tmp_path):
     program = f"""{PRELUDE}
 weight = torch.ones(256, device="cuda")

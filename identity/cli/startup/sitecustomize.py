@@ -8,21 +8,24 @@ import sys
 from importlib import import_module
 from importlib.machinery import PathFinder
 
+_HERE = os.path.dirname(__file__)
 
-def _start() -> None:
-    here = os.path.dirname(__file__)
-    sys.path[:] = [folder for folder in sys.path if folder != here]
+
+def _install() -> None:
+    # The package may have been found through the working directory, which is no longer searched.
+    sys.path.insert(0, os.path.normpath(os.path.join(_HERE, "../../..")))
+    try:
+        import_module("identity")
+    finally:
+        del sys.path[0]
+    import_module("identity.cli.run").inside()
+
+
+sys.path[:] = [folder for folder in sys.path if folder != _HERE]
+try:
     if PathFinder.find_spec(__name__):  # the one that this hides, as Debian has
         del sys.modules[__name__]
         import_module(__name__)
+finally:
     if os.environ.get("_IDENTITY_RUN_PREFIX") == sys.prefix:
-        # It may have been found through the working directory, which is no longer searched.
-        sys.path.insert(0, os.path.dirname(os.path.dirname(os.path.dirname(here))))
-        try:
-            import_module("identity")
-        finally:
-            del sys.path[0]
-        import_module("identity.cli.run").inside()
-
-
-_start()
+        _install()

@@ -7,7 +7,7 @@ from torch import nn
 
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Dropout(0.1), nn.Linear(64, 8)).cuda()
-# Autotuning would choose by the clock, and block sizes differ in their rounding.
+# This is reduce-overhead, less the choosing of block sizes by the clock.
 compiled = torch.compile(
     model, options={"triton.cudagraphs": True, "triton.autotune_pointwise": False}
 )

@@ -16,7 +16,7 @@ def show(*arrays):
 x = cupy.asarray(numpy.random.default_rng(0).standard_normal(4096, numpy.float32))
 tiny = x * numpy.float32(1e-40)  # flushed to zero, under CuPy's own -ftz=true
 show(cupy.sin(x) * x + 1, tiny, x.astype("f2") + 1, cupy.exp(x * 1j), x[x > 0], x.cumsum())
-show(cupyx.scipy.special.erf(x), cupy.fuse(lambda a: a * a + cupy.cos(a))(x))
+show(cupyx.scipy.special.erf(x), cupy.fuse(kernel_name="fused")(lambda a: a * a + cupy.cos(a))(x))
 show(cupy.ElementwiseKernel("T a", "T b", "b = a / 3")(x))
 show(cupy.ReductionKernel("T v", "T w", "v * v", "a + b", "w = a", "0")(x))
 
