@@ -1,5 +1,6 @@
 """The claims about one piece of code in one dtype: their keys, and the runs that check them."""
 
+import logging
 import os
 import traceback
 from collections.abc import Callable, Mapping
@@ -20,6 +21,8 @@ from identity.verify.frameworks import FRAMEWORKS, Framework
 from identity.verify.probes import Arguments, HostArray, Probes, Use, draw, fingerprint
 from identity.verify.rig import Rig, evaluate
 from identity.verify.verdict import Result
+
+log = logging.getLogger("identity.verify")
 
 _LONGEST_EVIDENCE = 400
 
@@ -124,7 +127,8 @@ class Trial:
             return identify(self._rig.capture())._replace(output=output)
         except PolicyError:
             raise
-        except Exception:  # code that cannot be captured has no identity, but may be right
+        except Exception as error:  # code that cannot be captured has no identity, but may be right
+            log.info("%s is never skipped: capturing raised %s", self._plan.name, _described(error))
             return Subject()
 
     @cached_property

@@ -286,9 +286,9 @@ def test_once_libraries_are_identified_a_pytorch_pass_holds_in_the_next_process(
     code = """
         identity.install()
         from tests.verify.test_harness import check, one_input
-        code = lambda x: (x @ x.T).tanh() * float(sys.argv[1])
-        verdict = check(code, one_input, arrays="torch", claims="bit-stable", ledger="l.json")
-        print(*(result.skipped for result in verdict.require()))
+        code = lambda x: x.tanh() * float(sys.argv[1])
+        verdict = check(code, one_input, arrays="torch", ledger="l.json").require()
+        print(*{result.skipped for result in verdict})
     """
     assert [finish(start(code, factor)) for factor in (2, 2, 3)] == ["False", "True", "False"]
 
