@@ -1,6 +1,6 @@
 """Which code a captured kernel is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from identity.policies.routes import Code
@@ -12,10 +12,16 @@ class Function(NamedTuple):
     symbol: str
 
 
-# Integrations add to this. Each is asked in turn about a kernel that is not from one of our
-# artifacts, once a capture, and answers None for one that it does not know.
-identifiers: list[Callable[[Function], Code | None]] = []
+# Integrations add to this. Each is asked once a capture, about all the kernels that are still
+# unknown, since searching libraries for many names costs little more than for one.
+identifiers: list[Callable[[Sequence[Function]], Mapping[Function, Code | None]]] = []
 
 
-def identify(function: Function) -> Code | None:
-    return next(filter(None, (identifier(function) for identifier in identifiers)), None)
+def identify(functions: Sequence[Function]) -> dict[Function, Code]:
+    """The code of those that some integration knows."""
+    known: dict[Function, Code] = {}
+    for identifier in identifiers:
+        if unknown := [function for function in functions if function not in known]:
+            answers = identifier(unknown)
+            known |= {f: code for f in unknown if (code := answers.get(f))}
+    return known

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from operator import call
 from typing import Literal
 
@@ -20,6 +20,7 @@ from identity.policies import LivePolicy
 OnStale = Literal["raise", "warn"] | Callable[[StaleGraphError], object]
 
 _live: "weakref.WeakValueDictionary[int, Guard]" = weakref.WeakValueDictionary()
+observers: "list[Callable[[Guard], object]]" = []  # each is told of every new guard
 
 
 def live() -> "tuple[Guard, ...]":
@@ -82,6 +83,8 @@ class Guard:
         with contextlib.suppress(Exception):
             self._last = list(map(call, self._readers)), self._work_out(probes)
         _live[id(self)] = self
+        for observer in observers:
+            observer(self)
 
     def _arm(self) -> None:
         memory = allocations.readers(binding.allocation for binding in self.bindings)
@@ -153,6 +156,11 @@ class Guard:
         if missing:
             raise error(tuple(missing), self.place)
         self._memory.bindings = tuple(bindings)
+        self._arm()
+
+    def exempt(self, starts: Container[int]) -> None:
+        """Stop checking the allocations that begin at these addresses: the caller checks them."""
+        self._memory.bindings = tuple(b for b in self.bindings if b.allocation.start not in starts)
         self._arm()
 
 

@@ -52,17 +52,15 @@ class Recording:
         self._departed: dict[int, tuple[Allocation, int]] = {}
         self._ties: dict[Allocation, object] = {}
         self._nodes: list[nodes.RawNode] | None = None
+        self._place = survey.place()
         self._survey()
         self._notebook = Notebook()
         memory.scrub_stack()
 
     def _survey(self) -> None:
-        frames = survey.user_frames()
-        first = frames[0] if frames else None
-        self._place = f"{first.f_code.co_filename}:{first.f_lineno}" if first else "unknown place"
         adapters = memory.adapters().values()
         named: dict[int, tuple[str, object]] = {}
-        for pair in survey.named(self._watchers, frames):
+        for pair in survey.named(self._watchers):
             named.setdefault(id(pair[1]), pair)
         with memory.lock:
             for name, value in named.values():
@@ -83,6 +81,10 @@ class Recording:
             )
         self._nodes = nodes.read(graph, self._notebook.notes)
 
+    @property
+    def empty(self) -> bool:
+        return not self._nodes
+
     def guard(
         self,
         current_stream: Callable[[], int],
@@ -102,9 +104,9 @@ class Recording:
         ours = {
             (modules[f.module], f.symbol): n for f, n in launched.items() if f.module in modules
         }
-        identities = {
-            f: modules[f.module].artifact.identity if f.module in modules else code.identify(f)
-            for f in launched
+        identities = code.identify([f for f in launched if f.module not in modules])
+        identities |= {
+            f: modules[f.module].artifact.identity for f in launched if f.module in modules
         }
         locator = partial(memory.Locator, pool, owned)
         with memory.lock:

@@ -14,22 +14,25 @@ _FRAMES = 3
 _FEW = 32  # a longer list is not searched, or each of many captures would walk all their inputs
 
 
-def user_frames() -> list[FrameType]:
-    def frames() -> Iterator[FrameType]:
-        frame: FrameType | None = sys._getframe(1)
-        while frame:
-            if frame.f_globals.get("__name__", "").partition(".")[0] not in _NOT_THE_USERS:
-                yield frame
-            frame = frame.f_back
-
-    return list(islice(frames(), _FRAMES))
+def _user_frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _NOT_THE_USERS:
+            yield frame
+        frame = frame.f_back
 
 
-def named(watchers: Sequence[Watcher], frames: Sequence[FrameType]) -> Iterator[tuple[str, object]]:
+def place() -> str:
+    """The file and line that the program is at."""
+    frame = next(_user_frames(), None)
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "unknown place"
+
+
+def named(watchers: Sequence[Watcher]) -> Iterator[tuple[str, object]]:
     """Everything that may be an array, with its name. The better of two names comes first."""
     for watcher in watchers:
         yield from watcher.tensors()
-    found = list(_variables(frames))
+    found = list(_variables())
     if "torch" in sys.modules:
         from identity.graph import torch_watching
 
@@ -40,8 +43,8 @@ def named(watchers: Sequence[Watcher], frames: Sequence[FrameType]) -> Iterator[
     yield from found
 
 
-def _variables(frames: Sequence[FrameType]) -> Iterator[tuple[str, object]]:
-    for frame in frames:
+def _variables() -> Iterator[tuple[str, object]]:
+    for frame in islice(_user_frames(), _FRAMES):
         own = frame.f_locals
         scope = {**frame.f_globals, **own}
         if type(own) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:

@@ -37,15 +37,9 @@ def _record(original: Callable[..., Any], node: Any, model: Any, inputs: list[An
 
     They need not be the same tensors: a new key-value cache often lands on the last one's address.
     """
-    spans = [_span(inputs[index]) for index in node.static_input_idxs]
+    static = map(inputs.__getitem__, node.static_input_idxs)  # some are sizes or generators
+    starts = {x.untyped_storage().data_ptr() for x in static if hasattr(x, "untyped_storage")}
     outputs = original(node, model, inputs)
     if guard := getattr(node.graph, "guard", None):
-        guard.exempt(spans)
+        guard.exempt(starts)
     return outputs
-
-
-def _span(value: Any) -> range:
-    if not hasattr(value, "untyped_storage"):  # a size, or a random generator
-        return range(0)
-    storage = value.untyped_storage()
-    return range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())

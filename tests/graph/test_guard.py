@@ -12,9 +12,10 @@ import pytest
 import identity
 from identity import IdentityWarning, StaleGraphError, policies
 from identity.errors import InputError
-from identity.graph import LaunchSet, allocations, probes, survey, watching
+from identity.graph import LaunchSet, allocations, code, probes, survey, watching
 from identity.graph.guard import Guard
 from identity.graph.recorder import Binding
+from identity.libraries import Binary
 
 torch = pytest.importorskip("torch")
 from identity.graph import torch_memory  # noqa: E402
@@ -298,7 +299,7 @@ def test_an_index_finds_only_the_living_and_forgets_the_dead():
 
 def test_variables_are_named_and_not_kept_alive(trained):
     x, pair, model = torch.ones(1), (torch.ones(1), 3), trained[0]
-    names = {id(v): name for name, v in reversed(list(survey.named([], survey.user_frames()[:1])))}
+    names = {id(v): name for name, v in reversed(list(survey.named([])))}
     assert [names[id(t)] for t in (x, pair[0], model[0].bias)] == ["x", "pair[0]", "model.0.bias"]
     reference = weakref.ref(x)
     del x
@@ -308,3 +309,26 @@ def test_variables_are_named_and_not_kept_alive(trained):
 def test_the_recapture_budget_comes_back_as_the_window_moves():
     budget = Budget(2, 100)
     assert [budget.spend(call) for call in (1, 2, 3, 100, 101, 102, 103)] == [1, 1, 0, 0, 1, 1, 0]
+
+
+def test_exempt_memory_is_left_to_the_caller_and_the_rest_is_still_checked():
+    model, held = torch.nn.Linear(4, 4, bias=False), [torch.ones(8)]
+    made = guard({"x": held[0]}, watch=model)
+    made.exempt({model.weight.data_ptr()})
+    model.weight = torch.nn.Parameter(torch.ones(4, 4))
+    assert told(made) == []
+    held.clear()
+    assert told(made) == ["x was freed"]
+
+
+def test_an_identifier_is_asked_once_and_only_about_what_is_still_unknown(monkeypatch):
+    a, b, c = (code.Function(number, 0, "k") for number in range(3))
+    first, second, asked = Binary("first", "1"), Binary("second", "2"), []
+
+    def later(functions):
+        asked.append(functions)
+        return {a: second, b: second}
+
+    monkeypatch.setattr(code, "identifiers", [lambda _: {a: first, b: None}, later])
+    assert code.identify([a, b, c]) == {a: first, b: second}
+    assert asked == [[b, c]]

@@ -180,7 +180,7 @@ def test_capture_stands_where_torch_cuda_graph_does(x):
 
 def test_a_plain_graph_can_be_guarded_from_outside(x, monkeypatch):
     library = Binary("libtorch_cuda.so", "ab" * 32)
-    monkeypatch.setattr(code, "identifiers", [lambda function: library])
+    monkeypatch.setattr(code, "identifiers", [lambda asked: dict.fromkeys(asked, library)])
     graph, source = torch.cuda.CUDAGraph(), x.clone()
     with torch.cuda.stream(torch.cuda.Stream()):
         recording = guarded.begin(Options())
