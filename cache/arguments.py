@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 
 from identity.artifacts import Kind
 from identity.errors import InputError
@@ -26,13 +27,13 @@ def make_job(
     names: Iterable[str],
 ) -> Job:
     """Raises InputError that names the argument at fault."""
-    folder, name = os.path.split(_texts(name, "name")[0]) if name else ("", "")
-    if isinstance(source, os.PathLike):
-        folder, file_name = os.path.split(os.fspath(source))
+    folder, name = _split(_texts(name, "name")[0]) if name else ("", "")
+    if not isinstance(source, str | bytes):
+        if not isinstance(source, os.PathLike):
+            raise InputError(f"the source is a {type(source).__name__}; pass text, bytes or a Path")
+        folder, file_name = _split(os.fspath(source))
         name, source = name or file_name, _read(source)
     name = name or "kernel.cu"
-    if not isinstance(source, str | bytes):
-        raise InputError(f"the source is a {type(source).__name__}; pass text, bytes or a Path")
     if len(source) > MAX_SOURCE_BYTES:
         raise InputError(f"{name} is larger than the limit of {MAX_SOURCE_BYTES >> 20} MiB")
     if toolchain.compiler.name != "tileiras":
@@ -40,15 +41,14 @@ def make_job(
     elif isinstance(source, str):
         raise InputError("tileiras compiles Tile IR bytecode; pass bytes or a Path, not text")
 
-    folders, options = take(_texts(options, "options"), "-I", "--include-path")
-    targets, options = take(options, "-arch", "--gpu-architecture")
-    if len({*targets, arch} - {None}) > 1:
+    folders, targets, options = _sort_out(_texts(options, "options"))
+    if targets and len({*targets, arch} - {None}) > 1:
         raise InputError(f"the options ask for {' and '.join(targets)}; name one target, as arch")
     if kind not in _KINDS:
         raise InputError(f"there is no kind {kind!r}; choose from {', '.join(toolchain.kinds)}")
     arch, kind = target.resolve(toolchain, targets[0] if targets else arch, _KINDS[kind])
 
-    searched = (*_texts(include_dirs, "include_dirs"), *folders, *toolchain.include_dirs)
+    searched = [path or "." for path in (*_texts(include_dirs, "include_dirs"), *folders)]
     return Job(
         source=source,
         name=name,
@@ -59,11 +59,20 @@ def make_job(
         if headers
         else {},
         names=_texts(names, "names"),
-        roots=(folder, *(path or "." for path in searched)),
+        roots=(folder, *searched, *toolchain.include_dirs),
     )
 
 
 _KINDS = {kind.value: kind for kind in Kind}
+# These two are remembered, as they would be most of the work of a hit in memory.
+_split = lru_cache(maxsize=1024)(os.path.split)
+
+
+@lru_cache(maxsize=1024)
+def _sort_out(options: tuple[str, ...]) -> tuple[list[str], list[str], tuple[str, ...]]:
+    """Include folders, targets, and the other options."""
+    folders, options = take(options, "-I", "--include-path")
+    return folders, *take(options, "-arch", "--gpu-architecture")
 
 
 def _read(path: os.PathLike[str]) -> bytes:
@@ -91,8 +100,8 @@ def _texts(values: PathLike | Iterable[PathLike], argument: str) -> tuple[str, .
     if not values:
         return ()
     try:
-        single = isinstance(values, str | os.PathLike)
-        texts = tuple(map(os.fsdecode, [values] if single else values))  # type: ignore[arg-type]
+        items = [values] if isinstance(values, str | os.PathLike) else values
+        texts = tuple([item if type(item) is str else os.fsdecode(item) for item in items])
     except TypeError as error:
         raise InputError(f"{argument} should be text: {error}") from None
     if "\0" in "".join(texts):

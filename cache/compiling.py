@@ -77,11 +77,7 @@ class Compilation:
         self.store, self.tools, self.job, self.revisions = store, tools, job, revisions
         self.compiler = tools.compiler
         # Python's own hashing is enough within a process, and far quicker than a digest.
-        self._call = (
-            self.compiler.name,
-            job._replace(headers=tuple(job.headers.items())),  # type: ignore[arg-type]
-            *revisions.items(),
-        )
+        self._call = self.compiler.name, job.hashable(), *revisions.items()
 
     def request(self) -> Request:
         return Request.of(self.job, self.compiler, self.revisions)

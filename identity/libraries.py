@@ -1,6 +1,7 @@
 """The identity of a shared library or program, and of what a process really has mapped."""
 
 import os
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from identity.files import FileHashes
@@ -56,6 +57,7 @@ def content_of(file: Mapped, hashes: FileHashes) -> str | None:
         return None
 
 
-def mapped_at(address: int) -> Mapped | None:
-    """The file that holds this address of this process."""
-    return next((file for file in mapped() if any(address in span for span in file.spans)), None)
+def mapped_at(addresses: Iterable[int]) -> list[Mapped | None]:
+    """The file that holds each of these addresses of this process."""
+    spans = [(span, file) for file in mapped() for span in file.spans]
+    return [next((file for span, file in spans if at in span), None) for at in addresses]

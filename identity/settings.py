@@ -9,15 +9,19 @@ _FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
 )
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([KMGT])(?:i?B)?|B)?", re.IGNORECASE)
+# The dict behind os.environ. Its `get` takes a microsecond to learn that a variable is unset, and
+# a cache hit asks about ten.
+_SET: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 
 
 def text(name: str) -> str | None:
     """The variable's value; None if it is unset or empty."""
-    return os.environ.get(name) or None
+    return os.environ.get(name) or None if name.encode() in _SET else None
 
 
 def flag(name: str) -> bool:
-    value = text(name) or "0"
+    if (value := text(name)) is None:
+        return False
     try:
         return _FLAGS[value.strip().lower()]
     except KeyError:

@@ -1,6 +1,5 @@
 """Where the compilers and the toolkit's headers are, and why that place was chosen."""
 
-import glob
 import os
 import re
 import sys
@@ -24,11 +23,11 @@ class Found(NamedTuple):
 def find(
     tool: str,
     override: str,
-    patterns: Sequence[str],
+    files: Sequence[str],
     elsewhere: Callable[[], Found | None],
     package: str,
 ) -> Found:
-    """The `override` variable, else the first toolkit that matches a pattern, else `elsewhere`."""
+    """The `override` variable, else the first toolkit with one of `files`, else `elsewhere`."""
     if path := settings.text(override):
         if not os.path.isfile(path):
             raise ToolchainError(f"{override} is {path!r}, which is not a file; set it to {tool}")
@@ -36,9 +35,9 @@ def find(
     looked = []
     for prefix, reason in toolkits():
         looked.append(f"{prefix} ({reason})")
-        for pattern in patterns:
-            if matches := glob.glob(os.path.join(glob.escape(prefix), pattern)):
-                return Found(max(matches), reason)
+        for file in files:
+            if os.path.lexists(path := os.path.join(prefix, file)):
+                return Found(path, reason)
     if found := elsewhere():
         return found
     raise ToolchainError(
@@ -57,9 +56,9 @@ def toolkits() -> Iterator[Found]:
             yield Found(os.path.abspath(path), variable)
     for folder in filter(os.path.isdir, (os.path.join(site, "nvidia") for site in sys.path)):
         # CUDA 13 wheels share nvidia/cu13; those of CUDA 12 each have a folder.
-        shared = sorted(glob.glob("cu[0-9][0-9]", root_dir=folder), reverse=True)
-        separate = sorted(glob.glob("cuda_*", root_dir=folder))
-        for name in separate + shared if _bindings_are_for_12() else shared + separate:
+        shared, separate = listed(folder, "cu1")[::-1], listed(folder, "cuda_")
+        twelve = shared and separate and any(listed(s, "cuda_bindings-12.") for s in sys.path)
+        for name in separate + shared if twelve else shared + separate:
             yield Found(os.path.abspath(os.path.join(folder, name)), "pip wheel")
     if conda := settings.text("CONDA_PREFIX"):
         yield Found(conda, "CONDA_PREFIX")
@@ -67,8 +66,12 @@ def toolkits() -> Iterator[Found]:
         yield Found(path, "usual folder")
 
 
-def _bindings_are_for_12() -> bool:
-    return any(glob.glob("cuda_bindings-12.*", root_dir=site or ".") for site in sys.path)
+def listed(folder: str, prefix: str) -> list[str]:
+    """The names in a folder that begin so. `glob` would add a tenth to a first cache hit."""
+    try:
+        return sorted([name for name in os.listdir(folder or ".") if name.startswith(prefix)])
+    except OSError:
+        return []
 
 
 def toolkit_headers(tool: str, release: tuple[int, int]) -> tuple[str, ...]:
@@ -76,7 +79,8 @@ def toolkit_headers(tool: str, release: tuple[int, int]) -> tuple[str, ...]:
     home = os.path.dirname(os.path.dirname(os.path.realpath(tool)))
     own = [home]
     if os.path.basename(home).startswith("cuda_"):
-        own += sorted(glob.glob(os.path.join(glob.escape(os.path.dirname(home)), "cuda_*")))
+        wheels = os.path.dirname(home)
+        own += [os.path.join(wheels, name) for name in listed(wheels, "cuda_")]
 
     def candidates() -> Iterator[str]:
         for prefix in own:

@@ -26,15 +26,18 @@ class Compiler:
 class Job(NamedTuple):
     """One compile. Only `roots` says where anything is; the rest is the same on any machine."""
 
+    headers: Mapping[str, bytes]  # in memory
     source: bytes  # no byte-order mark and LF line ends, or Tile IR
     name: str  # never an absolute path
     arch: str
     kind: Kind
     options: tuple[str, ...]  # as the user gave them, less the include folders
-    headers: Mapping[str, bytes]  # in memory
     names: tuple[str, ...]  # C++ name expressions
     roots: tuple[str, ...]  # the source's folder ("" is the working one), then the include path
     seed: int = 0  # for the names that the compiler would otherwise draw at random
+
+    def hashable(self) -> tuple[object, ...]:
+        return tuple(self.headers.items()), self[1:]
 
 
 class Analysis(NamedTuple):

@@ -9,7 +9,6 @@ import ctypes
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
-from typing import Any
 
 from identity import libraries
 from identity.errors import ToolchainError
@@ -45,10 +44,10 @@ class Library:
 
     def files(self) -> dict[str, libraries.Mapped | None]:
         """The files that answer our calls, found by the addresses of their own code."""
-        return {
-            "libnvrtc": _file_of(self._dll.nvrtcCompileProgram),
-            "libnvrtc-builtins": _file_of(self._builtins().getBuiltinHeader),
-        }
+        functions = self._dll.nvrtcCompileProgram, self._builtins().getBuiltinHeader
+        addresses = [ctypes.cast(function, c_void_p).value or 0 for function in functions]
+        main, builtins = libraries.mapped_at(addresses)
+        return {"libnvrtc": main, "libnvrtc-builtins": builtins}
 
     def _builtins(self) -> ctypes.CDLL:
         # NVRTC asks the loader for this name when it compiles, and the loader answers with a
@@ -114,7 +113,3 @@ class Program:
 
 def _array(texts: Sequence[str] | Sequence[bytes]) -> "ctypes.Array[c_char_p]":
     return (c_char_p * len(texts))(*map(os.fsencode, texts))
-
-
-def _file_of(function: Any) -> libraries.Mapped | None:
-    return libraries.mapped_at(ctypes.cast(function, c_void_p).value or 0)

@@ -2,7 +2,6 @@
 
 import codecs
 import contextlib
-import glob
 import os
 import re
 from functools import cached_property
@@ -31,9 +30,9 @@ _opened: dict[tuple[str | None, ...], "Nvrtc"] = {}
 def open_toolchain(hashes: FileHashes) -> "Nvrtc":
     choice = tuple(map(settings.text, (_OVERRIDE, *discovery.VARIABLES, *_VARIABLES)))
     if choice not in _opened:
-        patterns = ("lib/libnvrtc.so.1[0-9]", "lib64/libnvrtc.so.1[0-9]")
+        files = [f"{lib}/libnvrtc.so.{n}" for lib in ("lib", "lib64") for n in range(19, 10, -1)]
         package = "the cu13 or cu12 extra of kernel-identity"
-        found = discovery.find("libnvrtc", _OVERRIDE, patterns, _on_system, package)
+        found = discovery.find("libnvrtc", _OVERRIDE, files, _on_system, package)
         _opened[choice] = Nvrtc(found, hashes)
     return _opened[choice]
 
@@ -153,7 +152,8 @@ def _headers_read(trace: str, job: Job) -> frozenset[str] | None:
 def _version(path: str, release: tuple[int, int]) -> str:
     """With the patch number, which NVRTC does not report, where a file or wheel name has it."""
     real = os.path.realpath(path)
-    wheels = glob.glob("nvidia_cuda_nvrtc*.dist-info", root_dir=real.rpartition("/nvidia/")[0])
+    site = real.rpartition("/nvidia/")[0]
+    wheels = discovery.listed(site, "nvidia_cuda_nvrtc") if site else []
     short = "{}.{}".format(*release)
     match = re.search(re.escape(short) + r"\.\d+", " ".join([os.path.basename(real), *wheels]))
     return match[0] if match else short
