@@ -16,6 +16,8 @@ from identity.files import Stamp, is_settled, stamp
 from identity.records import record
 
 MAX_HEADER_BYTES = 64 << 20
+# The working directory is no root unless the source is in it. This name follows it anywhere.
+WORKING_FOLDER = "0:/proc/self/cwd/"
 
 
 @record("identity.manifest")
@@ -32,6 +34,8 @@ def rooted(root: int, path: str) -> str:
 def locate(name: str, roots: Sequence[str]) -> str:
     """The path that a rooted name stands for. An absolute path ignores its root."""
     root, _, path = name.partition(":")
+    if name.startswith(WORKING_FOLDER):
+        return name.removeprefix(WORKING_FOLDER)
     return os.path.join(roots[int(root)], path)
 
 

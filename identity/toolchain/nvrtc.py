@@ -89,6 +89,16 @@ class Nvrtc:
         return nvrtc_analysis.analyse(self.library, job, reader, len(self.include_dirs))
 
     def compile(self, job: Job) -> Output:
+        traced = self.library.release >= _TRACES_HEADERS and "time-trace" not in str(job.options)
+        try:
+            return self._compile(job, traced)
+        except CompileError as error:
+            # NVRTC fails on its own trace if a path in it has a control character.
+            if traced and "/trace.json" in error.log:
+                return self._compile(job, traced=False)
+            raise
+
+    def _compile(self, job: Job, traced: bool) -> Output:
         import tempfile
 
         from identity.toolchain import nvrtc_analysis
@@ -97,7 +107,6 @@ class Nvrtc:
         # NVRTC looks for "quoted" headers in the folder of the program's name.
         name = os.path.join(job.roots[0], job.name)
         options = _options(job)
-        traced = self.library.release >= _TRACES_HEADERS and "time-trace" not in str(job.options)
         with (
             tempfile.TemporaryDirectory(prefix="identity-") as scratch,
             self.library.program(job.source, name, job.headers) as program,
@@ -146,7 +155,8 @@ def _headers_read(trace: str, job: Job) -> frozenset[str] | None:
     except (OSError, ValueError):  # a full /tmp takes away the second opinion, not the compile
         return None
     read = (e["args"]["detail"] for e in events if e.get("name") == "Processing Header File")
-    return frozenset(read) - job.headers.keys() - {_BUILT_IN_HEADER}
+    legible = (path for path in read if "\ufffd" not in path)  # its mark for a byte outside UTF-8
+    return frozenset(legible) - job.headers.keys() - {_BUILT_IN_HEADER}
 
 
 def _version(path: str, release: tuple[int, int]) -> str:

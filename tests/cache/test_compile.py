@@ -300,3 +300,22 @@ def test_the_memory_layer_is_bounded(monkeypatch):
     for number in (1, 2, 1, 3):
         build(f"#define V {number}")
     assert [build(f"#define V {number}").origin for number in (1, 2)] == ["memory", "disk"]
+
+
+@pytest.mark.parametrize("odd", ["\x1b", "\udcff", '"', "\n", " ", "é"], ids=ascii)
+def test_any_character_may_stand_in_a_name_or_a_folder(odd):
+    write({f"a{odd}b/v.h": "#define V 7"})
+    keywords = {"name": f"a{odd}b.cu", "include_dirs": [f"a{odd}b"]}
+    assert value(build("#include <v.h>", **keywords)) == 7
+    forget()
+    assert build("#include <v.h>", **keywords).origin == "disk"
+
+
+def test_a_first_miss_that_looks_in_the_working_directory_compiles_once():
+    code = """
+        from identity.toolchain.nvrtc import Nvrtc
+        plain, Nvrtc.compile = Nvrtc.compile, lambda *call: print("compiled") or plain(*call)
+        build('#include "v.h"', headers={"v.h": "#define V 7"})
+    """
+    let_files_settle()
+    assert finish(start(code)) == "compiled"
