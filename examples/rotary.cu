@@ -1,5 +1,5 @@
 // Rotary position embedding: turns each pair of a row by an angle that grows with the position.
-// docs/verification.md verifies it in four dtypes, as rotary<float>, rotary<__half> and so on.
+// tests/verify/test_harness.py verifies it in four dtypes.
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 

@@ -71,6 +71,7 @@ class Key:
     dtype: str
     claim: Claim
     code: str | None  # the digest of an artifact or of a launch set; None if unknown
+    kernels: tuple[tuple[str, str], ...]  # name and artifact digest of those known to be run
     launch: Mapping[str, tuple[int, ...]]  # empty for a callable, whose launch set has it
     probes: str
     bound: Bound | None
@@ -88,9 +89,8 @@ class Entry:
     outcome: Outcome
     evidence: str
     time: str
-    kernels: tuple[tuple[str, str], ...] = ()  # name and artifact digest of each that was run
-    # For a callable, the digest of one run's outputs. A launch set cannot see a constant inside a
-    # struct argument, nor the weights that a closure holds, and this can.
+    # The digest of the outputs, if two runs agree on them. The key cannot see a `__constant__`
+    # table, a field of a struct argument or the weights that a closure holds, and this can.
     output: str | None = None
 
 
@@ -113,11 +113,24 @@ class Ledger:
         return tuple({entry.key.digest: entry for entry in self.entries}.values())
 
     def earlier_pass(self, key: Key, output: str | None) -> Entry | None:
-        """The pass that makes checking this claim again needless."""
-        if key.code is None or key.platform.libcuda is None:
+        """The pass that makes checking this claim again needless.
+
+        A claim that has both failed and passed may depend on luck, so it is always due.
+        """
+        if None in (key.code, key.platform.libcuda, output):
             return None
-        last = next((entry for entry in reversed(self.entries) if entry.key == key), None)
-        return last if last and (last.outcome, last.output) == (Outcome.PASS, output) else None
+        history = self._history(key)
+        if any(entry.outcome is not Outcome.PASS for entry in history):
+            return None
+        return next((entry for entry in history if entry.output == output), None)
+
+    def is_news(self, entry: Entry) -> bool:
+        """Whether it is worth a write. A suite that goes on passing must leave the file alone."""
+        stands = [(last.outcome, last.output) for last in self._history(entry.key)[-1:]]
+        return entry.outcome is Outcome.FAIL or stands != [(entry.outcome, entry.output)]
+
+    def _history(self, key: Key) -> list[Entry]:
+        return [entry for entry in self.entries if entry.key == key]
 
     def objection(
         self,
@@ -137,7 +150,7 @@ class Ledger:
             for entry in self.entries
             if entry.key.protocol == PROTOCOL
             and platform in (None, entry.key.platform)
-            and any(code == artifact and kernel in (None, name) for name, code in entry.kernels)
+            and any(code == artifact and kernel in (None, name) for name, code in entry.key.kernels)
         )
         standing = Ledger(about).standing()
         for claim in claims:

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import json
 import os
+import re
 import stat
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -20,14 +21,23 @@ FORMAT, VERSION = "identity.ledger", 1
 NAME = "identity-ledger.json"
 MAX_BYTES = 32 << 20
 
+_CONFLICT = re.compile(rb"^([<=>|])\1{6}", re.MULTILINE)
+
 
 def find(start: Path | None = None) -> Path:
-    """IDENTITY_LEDGER, else the nearest ledger at or above `start`, else a new one there."""
+    """IDENTITY_LEDGER, else the nearest ledger at or above `start`, else a new one there.
+
+    The search ends at the top of a git repository: a ledger above that is not this project's.
+    """
     if chosen := settings.text("IDENTITY_LEDGER"):
         return Path(chosen)
     start = start or Path.cwd()
-    places = [folder / NAME for folder in (start, *start.parents)]
-    return next((place for place in places if place.exists()), places[0])
+    for folder in (start, *start.parents):
+        if os.path.exists(folder / NAME):
+            return folder / NAME
+        if os.path.exists(folder / ".git"):
+            break
+    return start / NAME
 
 
 def read(path: str | os.PathLike[str]) -> Ledger:
@@ -45,7 +55,7 @@ def update(path: str | os.PathLike[str], change: Callable[[Ledger], Ledger]) -> 
     target = Path(os.path.realpath(path))
     with _explaining("update", path), _locked(target) as file:
         data = render(change(parse(file.read(MAX_BYTES + 1))))
-        _check_size(data)
+        parse(data)  # never write what cannot be read back
         # One name is enough under the lock, and what a killed writer left goes with the next.
         draft = target.with_name(f".{target.name}.new")
         draft.unlink(missing_ok=True)
@@ -60,11 +70,16 @@ def update(path: str | os.PathLike[str], change: Callable[[Ledger], Ledger]) -> 
 @lru_cache(maxsize=1)  # a policy reads the ledger for every kernel of a capture
 def parse(data: bytes) -> Ledger:
     """Raises InputError. No bytes at all are a ledger whose first writer has only just begun."""
-    _check_size(data)
+    if len(data) > MAX_BYTES:
+        raise InputError(f"it is past the limit of {MAX_BYTES >> 20} MiB")
     if not data:
         return Ledger()
-    if b"\n<<<<<<< " in data:
-        raise InputError("it has a merge conflict; keep the lines of both sides")
+    if marker := _CONFLICT.search(data):
+        line = data.count(b"\n", 0, marker.start()) + 1
+        raise InputError(
+            f"it has a merge conflict at line {line}; "
+            "keep the entries of both sides, with a comma between any two"
+        )
     try:
         document = json.loads(data, object_pairs_hook=_once_each)
     except InputError:
@@ -90,11 +105,6 @@ def _once_each(pairs: list[tuple[str, object]]) -> dict[str, object]:
     if len(set(names)) < len(names):
         raise InputError(f"it has {Counter(names).most_common(1)[0][0]!r:.60} twice")
     return dict(pairs)
-
-
-def _check_size(data: bytes) -> None:
-    if len(data) > MAX_BYTES:
-        raise InputError(f"it is past the limit of {MAX_BYTES >> 20} MiB")
 
 
 def _open(path: str | os.PathLike[str], flags: int = os.O_RDONLY) -> BinaryIO:

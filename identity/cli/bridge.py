@@ -55,7 +55,13 @@ def command(
     execute = partial(server.on_gpu, identity.compile(known.SOURCE).load())
     done.parent.stat()
     files.prepare()
-    log = partial(say, err=True)
-    log(f"serving {job} in version {files.version} on {gpu.name}")
+    _log(f"serving {job} in version {files.version} on {gpu.name}")
     with contextlib.suppress(KeyboardInterrupt):
-        server.Bridge(files, execute, gpu.name, log).serve(poll_ms / 1000, once)
+        server.Bridge(files, execute, gpu.name, _log).serve(poll_ms / 1000, once)
+
+
+def _log(line: str) -> None:
+    with contextlib.suppress(
+        OSError
+    ):  # a closed pipe or a full disk must not cost a job its answer
+        say(line, err=True)

@@ -1,14 +1,15 @@
 """`identity ledger`"""
 
+from collections import defaultdict
 from pathlib import Path
 
 import click
 
 from identity.cli import flags
-from identity.cli.terminal import print_json, print_table, say
+from identity.cli.terminal import print_json, say
 from identity.errors import InputError
 from identity.policies import ledger_file
-from identity.policies.ledger import Entry, Ledger, Outcome
+from identity.policies.ledger import Entry, Key, Ledger, Outcome
 from identity.records import to_json
 
 
@@ -28,18 +29,24 @@ def command(file: Path | None, everything: bool, forget: str | None, as_json: bo
     entries = ledger.entries if everything else ledger.standing()
     if as_json:
         return print_json({"entries": [{"digest": e.key.digest, **to_json(e)} for e in entries]})
-    if entries:
-        header = "key name dtype claim result code device driver time evidence"
-        print_table(map(_row, entries), header.split())
+    groups: defaultdict[str, list[Entry]] = defaultdict(list)
+    for entry in entries:
+        groups[_heading(entry.key)].append(entry)
+    for heading, members in groups.items():
+        say("\n  ".join([heading, *map(_line, members)]))
     outcomes = [entry.outcome for entry in entries]
     return say(", ".join(f"{outcomes.count(outcome)} {outcome}" for outcome in Outcome))
 
 
-def _row(entry: Entry) -> tuple[str, ...]:
-    key = entry.key
-    what = key.digest[:12], key.name, key.dtype, key.claim, entry.outcome
-    where = (key.code or "unknown")[:12], key.platform.device, key.platform.driver
-    return *what, *where, entry.time, entry.evidence
+def _heading(key: Key) -> str:
+    launch = [f"{name} {'x'.join(map(str, sizes))}" for name, sizes in key.launch.items()]
+    what = ", ".join([f"code {key.code or 'unknown':.12}", *launch])
+    return f"{key.name} ({what}) on {key.platform.device}, driver {key.platform.driver}"
+
+
+def _line(entry: Entry) -> str:
+    what = f"{entry.key.digest:.12}  {entry.key.dtype:8}  {entry.key.claim:12}"
+    return f"{what}  {entry.outcome:4}  {entry.time:.10}  {entry.evidence}"
 
 
 def _without(ledger: Ledger, prefix: str) -> Ledger:

@@ -79,7 +79,7 @@ def check(
         chosen = _for(dtype, code, "code")
         plans.append(
             Plan(
-                name=name or _name(chosen),
+                name=str(name or _name(chosen)),
                 code=chosen,
                 arrays=_arrays(chosen, arrays, launch),
                 launch=launch,
@@ -92,28 +92,27 @@ def check(
                 atol=_tolerance(dtype, _ATOL if atol is None else atol, "atol"),
             )
         )
-    known = None if ledger is None else ledger_file.read(ledger)
+    known = Ledger() if ledger is None else ledger_file.read(ledger)
+    if force:
+        known = Ledger()
     _enter_context()
     results: list[Result] = []
     for plan in plans:
-        trial = Trial(plan, Ledger() if force and known else known)
-        try:
-            results += map(trial.check, wanted)
-        finally:  # an interrupted run keeps what it had finished
-            if ledger is not None and trial.entries:
-                ledger_file.update(ledger, operator.methodcaller("merged", trial.entries))
+        trial = Trial(plan, identified=ledger is not None)
+        for claim in wanted:
+            result, entry = trial.check(claim, known)
+            results.append(result)
+            # At once, since the next claim may hang the GPU and have the process killed.
+            if ledger is not None and entry and known.is_news(entry):
+                ledger_file.update(ledger, operator.methodcaller("merged", [entry]))
     return Verdict(", ".join(dict.fromkeys(plan.name for plan in plans)), tuple(results))
 
 
 def _dtypes(code: object, given: Any) -> list[str]:
     if given is None:
         given = code if isinstance(code, Mapping) else DTYPES[0]
-    names = list(
-        map(
-            dtype_name,
-            given if isinstance(given, Iterable) and not isinstance(given, str) else [given],
-        )
-    )
+    several = isinstance(given, Iterable) and not isinstance(given, str)
+    names = list(map(dtype_name, given if several else [given]))
     if not names or not set(names) <= set(DTYPES):
         raise InputError(f"dtypes are one or more of {', '.join(DTYPES)}, not {names}")
     return list(dict.fromkeys(names))

@@ -85,7 +85,8 @@ class Rig:
         outputs = [_read(framework, given, host.dtype) for host, given in declared]
         self._freed = []
         for value in _flatten(returned):
-            if any(value is given for _, given in declared):
+            launch = type(value).__module__.startswith("triton.")  # what kernel[grid](...) returns
+            if launch or any(value is given for _, given in declared):
                 continue
             if (array := framework.dense(value)) is None:
                 raise InputError(f"the code returned a {type(value).__name__}, not a device array")
@@ -125,7 +126,10 @@ def evaluate(
             for a in arguments
             if not (isinstance(a, HostArray) and a.use is Use.OUTPUT)
         ]
-        return list(map(read, _flatten(reference(*inputs))))
+        expected = list(map(read, _flatten(reference(*inputs))))
+    if all(np.isnan(array.values).all() for array in expected):
+        raise InputError("the reference returned nothing, or only NaN, so it can show nothing")
+    return expected
 
 
 def _read(framework: Framework, array: Any, dtype: str) -> HostArray:

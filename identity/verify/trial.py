@@ -50,33 +50,31 @@ class Subject(NamedTuple):
 
 
 class Trial:
-    def __init__(self, plan: Plan, ledger: Ledger | None) -> None:
-        """Without a ledger, nothing is skipped and no entry is made."""
-        self._plan, self._ledger = plan, ledger
-        self._crash: Exception | None = None  # of the run that was to identify a callable
-        self.entries: list[Entry] = []
+    def __init__(self, plan: Plan, *, identified: bool) -> None:
+        """Unless `identified`, claims get no key, which spares the runs that tell code apart."""
+        self._plan, self._identified = plan, identified
+        self._crash: Exception | None = None  # of the runs that were to identify the code
 
-    def check(self, claim: Claim) -> Result:
+    def check(self, claim: Claim, known: Ledger) -> tuple[Result, Entry | None]:
+        """The result, and its entry unless it was skipped or says nothing about the code."""
         result = partial(Result, self._plan.dtype, claim)
-        # What goes wrong before the code runs says nothing about it, so the ledger is not told.
         try:
             memory.wait()
         except DriverError as error:
-            return result(Outcome.FAIL, f"the context had crashed before this claim ({error})")
+            evidence = f"the context had crashed before this claim ({error})"
+            return result(Outcome.FAIL, evidence), None
         try:
             rig, key = self._rig, self._key(claim)
         except PolicyError:
             raise
         except Exception as error:
-            return result(Outcome.FAIL, f"setting up raised {_described(error)}")
-        if key and self._ledger and (entry := self._ledger.earlier_pass(key, self._subject.output)):
-            return result(entry.outcome, entry.evidence, skipped=True)
+            return result(Outcome.FAIL, f"setting up raised {_described(error)}"), None
+        if key and (entry := known.earlier_pass(key, self._subject.output)):
+            return result(entry.outcome, entry.evidence, skipped=True), None
         judgement = self._judge(claim, rig)
-        if key:
-            now = datetime.now(UTC).isoformat(timespec="seconds")
-            _, kernels, output = self._subject
-            self.entries.append(Entry(key, *judgement, now, kernels, output))
-        return result(*judgement)
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        entry = Entry(key, *judgement, now, self._subject.output) if key else None
+        return result(*judgement), entry
 
     def _judge(self, claim: Claim, rig: Rig) -> Judgement:
         try:
@@ -106,22 +104,30 @@ class Trial:
         plan = self._plan
         bound = self._bound if claim is Claim.WITHIN_BOUND else None
         probes = self._arguments + (self._changed if claim is Claim.GRAPH_REPLAY else ())
-        if self._ledger is None:
+        if not self._identified:
             return None
-        here = platform(device.current_ordinal())
-        what = plan.name, plan.dtype, claim, self._subject.code, plan.launch
+        here = platform(device.current_ordinal())  # before the code can crash the context
+        what = plan.name, plan.dtype, claim, self._subject.code, self._subject.kernels, plan.launch
         return Key(*what, fingerprint(probes), bound, here, PROTOCOL)
+
+    def _output(self) -> str | None:
+        """The digest of the outputs, if two runs agree on them."""
+        try:
+            first, second = map(self._rig.run, POISONS)
+        except (InputError, PolicyError):  # the call is wrong, which is no fault of the code's
+            raise
+        except Exception as error:
+            self._crash = error
+            return None
+        return None if claims.differing(first, second) else fingerprint(first)
 
     @cached_property
     def _subject(self) -> Subject:
-        code = self._plan.code
+        code, output = self._plan.code, self._output()
         if isinstance(code, Kernel):
             digest = code.module.artifact.digest
-            return Subject(fingerprint([digest, code.symbol]), ((code.name, digest),))
-        try:
-            output = fingerprint(self._rig.run())
-        except Exception as error:
-            self._crash = error
+            return Subject(fingerprint([digest, code.symbol]), ((code.name, digest),), output)
+        if self._crash:
             return Subject()
         try:
             return identify(self._rig.capture())._replace(output=output)

@@ -18,12 +18,13 @@ from tests.support import REPO, finish, start
 SAMPLE = REPO / "fixtures/ledger-v1.json"
 HERE = Platform("GPU", "580.1", "c0da")
 BOUND = Bound(0.1, 0.0, "ref")
-KEY = Key("k", "float32", Claim.WITHIN_BOUND, "c0de", {"grid": (1,)}, "p", BOUND, HERE, PROTOCOL)
+WHAT = "k", "float32", Claim.WITHIN_BOUND, "c0de", (("k", "abc"),), {"grid": (1,)}
+KEY = Key(*WHAT, "p", BOUND, HERE, PROTOCOL)
 
 
-def entry(outcome="pass", artifact="abc", **changes):
-    key = replace(KEY, **changes)
-    return Entry(key, Outcome(outcome), "evidence", "2026-01-01", ((key.name, artifact),))
+def entry(outcome="pass", artifact="abc", output="out", **changes):
+    key = replace(KEY, kernels=((changes.get("name", "k"), artifact),), **changes)
+    return Entry(key, Outcome(outcome), "evidence", "2026-01-01", output)
 
 
 def add(path, *entries):
@@ -42,6 +43,7 @@ def test_any_change_in_the_key_makes_a_claim_due():
         "dtype": ["float16"],
         "claim": [Claim.BIT_STABLE],
         "code": ["edited"],
+        "kernels": [(), (("k", "edited"),)],
         "launch": [{"grid": (2,)}],
         "probes": ["other"],
         "bound": [None, *(replace(BOUND, **{name: 9}) for name in roles(Bound))],
@@ -50,31 +52,60 @@ def test_any_change_in_the_key_makes_a_claim_due():
     }
     assert list(changes) == list(roles(Key))
     ledger = ledger_file.parse(ledger_file.render(Ledger((entry(),))))
-    assert ledger.earlier_pass(KEY, None) == entry()
+    assert ledger.earlier_pass(KEY, "out") == entry()
     assert ledger.earlier_pass(KEY, "another output") is None
     for name, values in changes.items():
         for value in values:
-            assert ledger.earlier_pass(replace(KEY, **{name: value}), None) is None
+            assert ledger.earlier_pass(replace(KEY, **{name: value}), "out") is None
 
 
 @pytest.mark.parametrize(
     "earlier",
     [
         entry(code=None),
+        entry(output=None),
         entry(platform=replace(HERE, libcuda=None)),
         entry("fail"),
         entry("no-reference"),
     ],
 )
-def test_only_a_pass_of_known_code_on_a_known_driver_is_skipped(earlier):
-    assert Ledger((earlier,)).earlier_pass(earlier.key, None) is None
+def test_only_a_pass_of_known_and_steady_code_on_a_known_driver_is_skipped(earlier):
+    assert Ledger((earlier,)).earlier_pass(earlier.key, earlier.output) is None
 
 
 def test_the_last_result_stands_and_a_pass_keeps_the_failure_before_it():
     ledger = Ledger().merged([entry(), entry("fail")])
-    assert ledger.earlier_pass(KEY, None) is None
+    assert ledger.earlier_pass(KEY, "out") is None
     ledger = ledger.merged([entry()])
     assert (ledger.entries, ledger.standing()) == ((entry("fail"), entry()), (entry(),))
+    assert ledger.earlier_pass(KEY, "out") is None  # the pass may have been luck
+
+
+def test_partly_unknown_code_keeps_a_result_for_each_artifact_that_it_launched():
+    results = [entry(o, artifact, code=None) for o, artifact in (("fail", "a"), ("pass", "b"))]
+    assert list(Ledger().merged(results).standing()) == results
+
+
+@pytest.mark.parametrize(
+    ("earlier", "new", "news"),
+    [
+        ([], entry(), True),
+        ([entry()], replace(entry(), time="later", evidence="other"), False),
+        ([entry("no-reference")], entry("no-reference"), False),
+        ([entry()], entry(output="other"), True),
+        ([entry(), entry("fail")], entry(), True),
+        ([entry("fail")], entry("fail"), True),
+    ],
+)
+def test_only_a_failure_or_a_change_is_news(earlier, new, news):
+    assert Ledger().merged(earlier).is_news(new) == news
+
+
+def test_what_could_not_be_read_back_is_not_written(workdir):
+    add("l.json", entry())
+    with pytest.raises(InputError, match="probes should be str"):
+        add("l.json", entry(probes=5))
+    assert ledger_file.read("l.json").entries == (entry(),)
 
 
 def test_the_file_does_not_depend_on_who_finished_first(workdir):
@@ -124,7 +155,8 @@ DAMAGE = {
     r"entries\[0\].outcome should be Outcome": GOOD.replace(b'"pass"', b'"fine"'),
     "unknown field, 'notes'": GOOD.replace(b'"entries"', b'"notes": 1, "entries"'),
     "rtol nan and atol 0.0 are no bound": GOOD.replace(b"0.1,", b"NaN,"),
-    "merge conflict": GOOD.replace(b"[\n", b"[\n<<<<<<< HEAD\n"),
+    "merge conflict at line 1": b"<<<<<<< HEAD\r\n" + GOOD,
+    "merge conflict at line 3": GOOD.replace(b"\n]", b"\n>>>>>>> theirs\n]"),
     "recursion": b"[" * 200_000,
     "'entries' twice": GOOD.replace(b"\n]}", b'], "entries": []}'),
 }
@@ -177,6 +209,8 @@ def test_the_nearest_ledger_is_found_unless_one_is_set(workdir, monkeypatch):
     assert ledger_file.find(below) == below / "identity-ledger.json"
     add("identity-ledger.json")
     assert ledger_file.find(below) == workdir / "identity-ledger.json"
+    (workdir / "a/.git").mkdir()
+    assert ledger_file.find(below) == below / "identity-ledger.json"
     monkeypatch.setenv("IDENTITY_LEDGER", "other.json")
     assert str(ledger_file.find(below)) == "other.json"
 
@@ -220,7 +254,8 @@ def test_the_command_shows_what_stands_as_text(workdir):
     def shown(*arguments):
         return CliRunner().invoke(main, ["ledger", *arguments]).stdout
 
-    assert "[red]\\x1b[2J" in shown()
+    assert shown().startswith("[red]\\x1b[2J (code c0de, grid 1) on GPU, driver 580.1\n")
+    assert f"  {KEY.digest:.12}  float32   within-bound  pass  2026-01-01  evidence\n" in shown()
     assert shown().endswith("1 pass, 1 fail, 0 no-reference\n")
     assert shown("--all").endswith("1 pass, 2 fail, 0 no-reference\n")
     failed = json.loads(shown("--json"))["entries"][0]

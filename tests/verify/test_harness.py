@@ -142,6 +142,27 @@ def test_a_pass_is_skipped_until_forced_or_anything_in_its_key_changes(workdir):
 
 
 @gpu
+def test_a_pass_does_not_hold_once_a_constant_of_the_module_has_changed(workdir):
+    module = identity.compile("""__constant__ float factor = 2;
+    __global__ void scale(const float* x, float* y, int n) {
+        int i = blockIdx.x * blockDim.x + threadIdx.x;
+        y[i] = factor * x[i];
+    }""").load()
+    assert outcomes(doubled(module["scale"], ledger="l.json")) == PASSED
+    assert skipped(doubled(module["scale"], ledger="l.json")) == list(PASSED)
+    module.variable("factor").write(np.float32([3]))
+    assert outcomes(doubled(module["scale"], ledger="l.json"))["within-bound"] == "fail"
+
+
+@gpu
+def test_a_wrong_call_is_not_held_against_the_kernel(workdir):
+    verdict = doubled(kernel(), one_input, reference=None, ledger="l.json")
+    assert set(outcomes(verdict).values()) == {"fail"}
+    assert "takes 3 arguments, not 1" in str(verdict)
+    assert not (workdir / "l.json").exists()
+
+
+@gpu
 def test_a_failure_is_checked_again(workdir):
     for expected in ([], ["bit-stable", "graph-replay"]):
         assert skipped(doubled(kernel("y[i] = x[i];"), ledger="l.json")) == expected
@@ -287,10 +308,27 @@ def test_once_libraries_are_identified_a_pytorch_pass_holds_in_the_next_process(
         identity.install()
         from tests.verify.test_harness import check, one_input
         code = lambda x: x.tanh() * float(sys.argv[1])
-        verdict = check(code, one_input, arrays="torch", ledger="l.json").require()
-        print(*{result.skipped for result in verdict})
+        verdict = check(code, one_input, reference=code, arrays="torch", ledger="l.json").require()
+        print(sum(result.skipped for result in verdict))
     """
-    assert [finish(start(code, factor)) for factor in (2, 2, 3)] == ["False", "True", "False"]
+    assert [finish(start(code, factor)) for factor in (2, 2, 3)] == ["0", "3", "0"]
+
+
+@gpu
+def test_a_triton_launch_may_be_what_a_lambda_returns():
+    triton, tl = pytest.importorskip("triton"), pytest.importorskip("triton.language")
+
+    @triton.jit
+    def twice(x, y):
+        tl.store(y + tl.arange(0, 32), 2 * tl.load(x + tl.arange(0, 32)))
+
+    verdict = check(
+        lambda x, y: twice[(1,)](x, y),
+        lambda probe: (probe.normal(32), probe.output(32)),
+        reference=lambda x: 2 * x,
+        arrays="torch",
+    )
+    assert outcomes(verdict) == PASSED
 
 
 @gpu

@@ -50,8 +50,9 @@ class Bridge:
             except OSError as error:
                 if once:
                     raise
-                if complaint != (complaint := str(error)):
+                if complaint != str(error):
                     self._log(f"{error}; trying again")
+                complaint = str(error)
             time.sleep(interval)
 
     def poll(self) -> bool:
