@@ -1,0 +1,14 @@
+"""Every benchmark that can run here, each in a process of its own."""
+
+import importlib.util
+import subprocess
+import sys
+
+from identity import device
+
+names = ["speed", "stale", "growth", "audit"]
+if device.devices() and importlib.util.find_spec("torch"):
+    names += ["guard", "many_graphs"]
+for name in names:
+    print(f"## {name}\n", flush=True)
+    subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)
