@@ -43,11 +43,14 @@ def hits(scratch, source):
     return {peer: medians([round_[peer] for round_ in rounds]) for peer in peers()}
 
 
-def stat_floor(text):
-    artifact = identity.compile(text, arch="sm_90", cache=False)
+def beside_the_floor(scratch, text):
+    """The number of headers, a repeat hit, and one `os.stat` of each header, timed in turn."""
+    os.environ["IDENTITY_CACHE_DIR"] = str(scratch / "identity")
+    artifact = identity.compile(text, arch="sm_90")
     paths = [locate(name, artifact.roots) for name in artifact.inputs.manifest.files]
-    times = timeit.repeat(lambda: list(map(os.stat, paths)), number=1, repeat=200)
-    return len(paths), statistics.median(times)
+    actions = (lambda: identity.compile(text, arch="sm_90"), lambda: list(map(os.stat, paths)))
+    rounds = [[timeit.timeit(action, number=1) for action in actions] for _ in range(1000)]
+    return len(paths), *map(statistics.median, zip(*rounds, strict=True))
 
 
 def misses(scratch, source):
@@ -94,14 +97,14 @@ def main():
         )
 
         plain, cub, miss = times["no includes"], times["CUB"], misses(scratch, sources["CUB"])
-        count, floor = stat_floor(KERNELS["CUB"])
+        count, repeat, floor = beside_the_floor(scratch, KERNELS["CUB"])
 
         def versus(kernel, key, peer):
             return kernel["identity"][key], peer, kernel[peer][key] if peer in kernel else None
 
         ratios = [
             ("repeat hit, no includes", *versus(plain, "repeat", "cuda_core"), 0.25),
-            ("repeat hit, CUB", cub["identity"]["repeat"], f"{count} calls of os.stat", floor, 1.5),
+            ("repeat hit, CUB", repeat, f"{count} calls of os.stat", floor, 1.5),
             ("first hit, CUB", *versus(cub, "first", "ccache"), 1),
             ("import and first hit, CUB", *versus(cub, "whole", "cuda_core"), 0.4),
             ("miss, CUB, empty store", miss["empty"], "bare NVRTC", miss["bare"], 1.15),
