@@ -1,96 +1,112 @@
-"""What the replay guard costs: `python benchmarks/guard.py`. Needs a GPU and PyTorch."""
+"""What the replay guard costs: `python -m benchmarks.guard`. Needs a GPU and PyTorch."""
 
-import statistics
 import time
 import timeit
+import tracemalloc
+from statistics import median
 
 import torch
 from cuda.core import Device
 
 import identity
-from identity.graph.recording import Options
+from benchmarks.running import table
+from identity.graph.recording import Options, without_collections
 from identity.graph.torch import begin, capture, finish
 
 # PyTorch's check_input_liveness for 144 parameters under AdamW, on an H200. It needs PyTorch 2.13.
 PYTORCH_US = 76
 
 
-def microseconds(function, number=200, repeat=200):
-    """The best of many short rounds, since other work on the host only ever adds time."""
-    return min(timeit.repeat(function, number=number, repeat=repeat)) / number * 1e6
+def microseconds(function, number=200):
+    return median(timeit.repeat(function, number=number, repeat=101)) / number * 1e6
 
 
-def report(what, value, unit, limit=None):
-    verdict = "" if limit is None else f"{'ok' if value <= limit else 'OVER':4} (at most {limit:g})"
-    print(f"{what:62} {value:9.3f} {unit:2} {verdict}", flush=True)
+def row(what, value, unit="", limit=None):
+    target = "" if limit is None else f"{limit:g} {unit}".strip() + ", missed" * (value > limit)
+    digits = 3 if not unit else 1 if value < 10 else 0
+    return what, f"{value:.{digits}f} {unit}".strip(), target
 
 
-def transformer():
+def training():
+    """A 12-layer transformer, its optimizer, and a step that has been warmed up."""
     layer = torch.nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
-    return torch.nn.TransformerEncoder(layer, num_layers=12).cuda()
-
-
-def record(step, pool=None, **options):
-    """A plain graph, its guard, and the milliseconds that recording added to its capture."""
-    graph, clock = torch.cuda.CUDAGraph(), time.perf_counter
-    with torch.cuda.stream(STREAM):
-        started = clock()
-        recording = begin(Options(**options))
-        paused = clock()
-        graph.capture_begin(pool)
-        graph.output = step()
-        resumed = clock()
-        recording.read()
-        read = clock()
-        graph.capture_end()
-        ended = clock()
-        guard = finish(recording, graph)
-    return graph, guard, (paused - started + read - resumed + clock() - ended) * 1e3
-
-
-def small_graphs():
-    x = torch.ones(256, device="cuda")
-    for nodes in (1, 10_000):
-        with capture() as graph:
-            for _ in range(nodes):
-                x.add_(1)
-        report(f"check, {nodes} kernels, PyTorch", microseconds(graph.check), "us", 3)
-
-    Device().set_current()
-    stream = Device().create_stream()
-    add = identity.compile("__global__ void add(float* a, float* b) { *a += *b; }").load()["add"]
-    a, b = (Device().allocate(4, stream=stream) for _ in range(2))
-    with identity.graph.capture(stream, policies=False) as graph:
-        add(a, b, grid=1, block=1, stream=stream)
-    report("check, 1 kernel on 2 cuda.core buffers", microseconds(graph.check), "us", 3)
-
-
-def training_step():
-    model, batch = transformer(), torch.randn(8, 128, 256, device="cuda")
+    model = torch.nn.TransformerEncoder(layer, num_layers=12).cuda()
     optimizer = torch.optim.AdamW(model.parameters(), capturable=True)
+    batch = torch.randn(8, 128, 256, device="cuda")
 
     def step():
         optimizer.zero_grad()
         model(batch).square().mean().backward()
         optimizer.step()
 
-    torch.cuda.synchronize()
-    with torch.cuda.stream(STREAM):
-        for _ in range(3):
-            step()
-    runs = [record(step, watch=[model, optimizer]) for _ in range(6)]
-    graph, guard, _ = runs[-1]
-    nodes = len(guard.launches)
-    report(f"recording {nodes} nodes, the first time", runs[0][2], "ms")
-    later = min(run[2] for run in runs[1:])
-    report("recording, later, for each 1,000 nodes", later * 1000 / nodes, "ms", 50)
+    for _ in range(3):
+        step()
+    return [model, optimizer], step
 
-    _graph, memory_only, _ = record(step, policies=False)
-    title = f"check, {len(list(model.parameters()))} parameters under AdamW"
-    report(f"{title}, memory alone", microseconds(memory_only.check), "us", PYTORCH_US / 4)
-    report(f"{title}, both watched", microseconds(guard.check, 20), "us", PYTORCH_US)
 
-    def replays(check, wait):
+def record(step, times=1, **options):
+    """A graph of `times` steps, with its `guard` and the `ms` that recording added."""
+    graph, clock = torch.cuda.CUDAGraph(), time.perf_counter
+    started = clock()
+    recording = begin(Options(**options))
+    paused = clock()
+    graph.capture_begin()
+    for _ in range(times):
+        step()
+    resumed = clock()
+    with without_collections():
+        recording.read()
+        read = clock()
+        graph.capture_end()
+        ended = clock()
+        graph.guard = finish(recording, graph)
+    graph.ms = (paused - started + read - resumed + clock() - ended) * 1e3
+    return graph
+
+
+def peak_bytes(step, times, watch):
+    tracemalloc.start()
+    record(step, times, watch=watch)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def recording(step, watch):
+    first, *later = (record(step, watch=watch) for _ in range(8))
+    nodes, once = len(first.guard.launches), median(graph.ms for graph in later)
+    yield row(f"recording the step's {nodes:,} nodes, as a process's first graph", first.ms, "ms")
+    yield row("recording it again, for each 1,000 nodes", once * 1000 / nodes, "ms", 50)
+    tenfold = median(record(step, 10, watch=watch).ms for _ in range(3))
+    yield row(f"10 times the nodes: time / {once:.0f} ms", tenfold / once, limit=10)
+    small, large = (peak_bytes(step, times, watch) for times in (1, 10))
+    title = f"10 times the nodes: peak Python memory / {small / 1e6:.1f} MB"
+    yield row(title, large / small, limit=10)
+
+
+def small_checks():
+    x = torch.ones(256, device="cuda")
+    for kernels in (1, 10_000):
+        with capture() as graph:
+            for _ in range(kernels):
+                x.add_(1)
+        yield row(f"check of {kernels:,} PyTorch launches", microseconds(graph.check), "µs", 3)
+
+    stream = Device().create_stream()
+    add = identity.compile("__global__ void add(float* a, float* b) { *a += *b; }").load()["add"]
+    a, b = (Device().allocate(4, stream=stream) for _ in range(2))
+    with identity.graph.capture(stream, policies=False) as graph:
+        add(a, b, grid=1, block=1, stream=stream)
+    yield row("check of 1 launch on two cuda.core buffers", microseconds(graph.check), "µs", 3)
+
+
+def step_checks(step, watch):
+    plain, graph = record(step, policies=False), record(step, watch=watch)
+    alone, watched = microseconds(plain.guard.check), microseconds(graph.guard.check, 20)
+    yield row("check of the step, memory alone", alone, "µs", PYTORCH_US / 4)
+    yield row("check of the step, model and optimizer watched", watched, "µs", PYTORCH_US)
+
+    def seconds(check, wait):
         torch.cuda.synchronize()
         started = time.perf_counter()
         for _ in range(10):
@@ -98,40 +114,15 @@ def training_step():
             graph.replay()
             wait()
         torch.cuda.synchronize()
-        return time.perf_counter() - started
+        return (time.perf_counter() - started) / 10
 
-    for name, wait, limit in [
-        ("", lambda: None, 1.005),
+    for remark, wait, limit in [
+        ("", tuple, 1.005),
         (", waiting for each", torch.cuda.synchronize, None),
     ]:
-        pairs = [
-            (replays(guard.before_replay, wait), replays(lambda: None, wait)) for _ in range(9)
-        ]
-        guarded, plain = map(min, zip(*pairs, strict=True))
-        title = f"guarded step / plain replay of {plain * 100:.1f} ms{name}"
-        report(title, guarded / plain, "x", limit)
-
-
-@torch.no_grad()
-def many_graphs(count=2000):
-    weights = [torch.ones(256, device="cuda") for _ in range(144)]
-    pool, inputs = torch.cuda.graph_pool_handle(), []
-
-    def step():
-        return torch.stack([inputs[-1], *weights]).sum(0)
-
-    runs = []
-    for _ in range(count):
-        inputs.append(torch.ones(256, device="cuda"))
-        runs.append(record(step, pool, policies=False))
-    first, last = (statistics.median(run[2] for run in part) for part in (runs[:200], runs[-200:]))
-    report(
-        f"recording the last of {count} graphs / the first ({first:.1f} ms)", last / first, "x", 1.5
-    )
-    for what, guards in [("the same one", runs[-1:] * count), ("each in turn", runs)]:
-        checks = [guard.check for _, guard, _ in guards]
-        each = microseconds(lambda checks=checks: [check() for check in checks], 1, 30) / count
-        report(f"check, {count} graphs over 144 weights, {what}", each, "us", 3)
+        pairs = [(seconds(graph.guard.before_replay, wait), seconds(tuple, wait)) for _ in range(9)]
+        title = f"guarded step / plain replay of {median(p for _, p in pairs) * 1e3:.1f} ms{remark}"
+        yield row(title, median(guarded / plain for guarded, plain in pairs), limit=limit)
 
 
 def eager_work():
@@ -140,11 +131,19 @@ def eager_work():
     return microseconds(lambda: x + 1)
 
 
+def main():
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}\n")
+    Device().set_current()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        watch, step = training()
+        before = eager_work()
+        rows = [*recording(step, watch), *small_checks(), *step_checks(step, watch)]
+        graph = record(step, watch=watch)
+        title = f"an eager operation beside a guarded graph / before any, {before:.1f} µs"
+        rows.append(row(title, eager_work() / before))
+        graph.guard.check()
+    table(["measure", "result", "target"], rows)
+
+
 if __name__ == "__main__":
-    STREAM = torch.cuda.Stream()
-    print(torch.cuda.get_device_name(), "with PyTorch", torch.__version__)
-    before = eager_work()
-    small_graphs()
-    training_step()
-    many_graphs()
-    report(f"eager operation after guarding / before ({before:.1f} us)", eager_work() / before, "x")
+    main()

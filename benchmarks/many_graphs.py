@@ -50,7 +50,7 @@ def main():
     graphs, seconds = capture_many(torch, model, GRAPHS)
     assert all(len(graph.guard.bindings) == 2 * LAYERS + 1 for graph in graphs)
     tenth = GRAPHS // 10
-    early, late = statistics.mean(seconds[1:tenth]), statistics.mean(seconds[-tenth:])
+    early, late = statistics.median(seconds[:tenth]), statistics.median(seconds[-tenth:])
     rows = [
         ["a plain capture", f"{statistics.median(plain) * 1e3:.2f} ms", ""],
         ["the first recorded capture", f"{seconds[0] * 1e3:.0f} ms", ""],

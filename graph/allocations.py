@@ -8,7 +8,6 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import attrs
-import numpy
 
 from identity.driver import api, call
 from identity.errors import DriverError
@@ -79,6 +78,8 @@ def readers(allocations: Iterable[Allocation]) -> list[Callable[[], object]]:
 
 def gather(addresses: Sequence[int]) -> Callable[[], object]:
     """Reads scattered words at 2 ns each, as indices into an array that spans them all."""
+    import numpy  # not before: install() may be called before a program sets NumPy's variables
+
     lowest = min(addresses)
     indices = (numpy.array(addresses) - lowest) // 8
     span: Any = (ctypes.c_uint64 * (int(indices.max()) + 1)).from_address(lowest)

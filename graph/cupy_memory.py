@@ -10,6 +10,7 @@ from typing import Any
 import cupy
 
 from identity.graph.allocations import Allocation, Index, Region, end, flagged
+from identity.graph.memory import lock
 
 _POINTERS = {cupy.cuda.MemoryPointer, cupy.cuda.PinnedMemoryPointer}
 _POOLED = {
@@ -18,6 +19,7 @@ _POOLED = {
 }
 
 _blocks = Index()
+_owned = Index()  # what graphs' arrays are cut from
 
 
 class _Tie:
@@ -28,6 +30,17 @@ class _Tie:
 
     def __del__(self, end: Any = end) -> None:  # bound early: this can run at exit
         end(self.allocation)
+
+
+class _Owned(cupy.cuda.Memory):  # type: ignore[misc]
+    """Lives as long as its graph, or any array in it."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        with lock:
+            self.tie = _Tie(
+                _owned.add(flagged(self.ptr, size, "another graph's pool", pooled=True))
+            )
 
 
 def track(value: Any) -> tuple[int, Allocation, object] | None:
@@ -53,6 +66,8 @@ class Finder:
         ]
 
     def find(self, address: int, region: Region) -> Allocation | None:
+        if found := _owned.find(address):
+            return found
         while not (found := _blocks.find(address)) and self._searches:
             objects = self._searches.pop()()
             for pointer in compress(objects, map(_POINTERS.__contains__, map(type, objects))):
@@ -69,7 +84,7 @@ def private_pool(stream: Any, handle: int, owned: list[tuple[range, object]]) ->
     """
 
     def allocate(size: int) -> Any:
-        memory = cupy.cuda.Memory(size)
+        memory = _Owned(size)
         owned.append((range(memory.ptr, memory.ptr + size), memory))
         return cupy.cuda.MemoryPointer(memory, 0)
 

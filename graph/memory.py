@@ -22,12 +22,12 @@ def adapters() -> dict[str, Any]:
 
 
 class Locator:
-    """For one graph, which owns PyTorch's pool `pool` and the addresses in `owned`."""
+    """For one graph, which owns PyTorch's `pools` and the addresses in `owned`."""
 
-    def __init__(self, pool: tuple[int, int] | None = None, owned: Sequence[range] = ()) -> None:
+    def __init__(self, pools: Sequence[tuple[int, int]] = (), owned: Sequence[range] = ()) -> None:
         self._owned = owned
         self._finders = [
-            adapter.Finder(pool) if name == "torch" else adapter.Finder()
+            adapter.Finder(pools) if name == "torch" else adapter.Finder()
             for name, adapter in adapters().items()
         ]
         self._regions: list[Region] = []

@@ -15,7 +15,8 @@ from identity.policies.routes import Candidate
 from identity.records import diff
 
 
-def context() -> Probe:
+def context(selects_device: bool) -> Probe:
+    """`selects_device`: a replay makes the graph's own device current, as PyTorch's does."""
     handle = call("cuCtxGetCurrent")
     number, ordinal = int(call("cuCtxGetId", handle)), device.current_ordinal()
     # Not through `call`, which would treble its cost. The null context means the current one.
@@ -23,11 +24,12 @@ def context() -> Probe:
 
     def changes() -> Iterator[Change]:
         try:
+            here, now = call("cuCtxGetCurrent"), device.current_ordinal()
             # A thread that has no context yet gets the captured one with its first launch.
-            here = call("cuCtxGetCurrent")
-            if int(call("cuCtxGetId", here if int(here) else handle)) == number:
+            if not int(here) or (selects_device and now != ordinal):
+                here, now = handle, ordinal
+            if int(call("cuCtxGetId", here)) == number:
                 return
-            now = device.current_ordinal()
         except DriverError:
             yield Change(Cause.CONTEXT, "the context", "was destroyed")
             return

@@ -58,12 +58,13 @@ class Graphed:
             log.warning("capturing %s again: %s", _name(self._step), reason)
             self.graph, self._outputs, self._inputs, self._warmed = None, None, [], 0
         if self.graph is None:
+            if signature != self._signature:  # libraries tune and compile for each new shape
+                self._signature, self._warmed = signature, min(self._warmed, self._warmup - 1)
             self._stream = self._stream or torch.cuda.Stream()
             if self._warmed < self._warmup or not self._may_capture():
                 self._warmed += 1
                 return self._eagerly(arguments, keywords)
             self._capture(leaves, structure)
-            self._signature = signature
         return self._replay(leaves)
 
     def _why_stale(self, graph: Graph, signature: dict[str, object]) -> str | None:

@@ -187,13 +187,16 @@ class Recorder:
         return Pointer(number, address - allocation.start, self._names.get(allocation.start))
 
     def _find(self, address: int) -> Allocation | None:
-        # Freeing leaves the address on the stack, so in a later node it is likely to be padding.
-        if address in self._departed and self._user[0] < self._departed[address][1]:
-            return self._departed[address][0]
         if address not in self._found and _LOWEST <= address < _HIGHEST:
             own = any(address in span for span in self._allocated)
             self._found[address] = OWN if own else self._locate(address)
-        return self._found.get(address)
+        found = self._found.get(address)
+        if address in self._departed and not (found and found.pooled):  # a pool outlives a tensor
+            allocation, nodes_before = self._departed[address]
+            # Freeing leaves the address on the stack, so in a later node it is likely padding.
+            if self._user[0] < nodes_before:
+                return allocation
+        return found
 
     def _bind(self, address: int, allocation: Allocation, certain: bool) -> None:
         if allocation is OWN:

@@ -5,12 +5,15 @@ recording.read()                          # just before it ends, while the graph
 guard = recording.guard()                 # after it has ended
 """
 
+import contextlib
+import gc
 import os
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+
+import attrs
 
 from identity import device
 from identity.cache import loading
@@ -26,28 +29,51 @@ from identity.graph.recorder import Recorder, walk
 from identity.policies import declared
 
 
-class Options(NamedTuple):
-    """The keywords that every `capture` takes."""
+def _on_stale(given: OnStale) -> OnStale:
+    if given not in ("raise", "warn") and not callable(given):
+        raise InputError(f'on_stale is "raise", "warn" or a function, not {given!r}')
+    return given
 
-    watch: object = None
-    on_stale: OnStale = "raise"
-    expect: Manifest | LaunchSet | str | os.PathLike[str] | None = None
+
+def _expected(given: object) -> Manifest | LaunchSet | None:
+    if isinstance(given, str | os.PathLike):
+        return LaunchSet.load(given)
+    if not isinstance(given, Manifest | LaunchSet | None):
+        raise InputError(f"expect is a manifest, a launch set or a path, not {given!r:.60}")
+    return given
+
+
+@attrs.frozen
+class Options:
+    """The keywords that every `capture` takes. Raises InputError if one cannot be used."""
+
+    watch: watching.Watchers = attrs.field(default=None, converter=watching.watchers)
+    on_stale: OnStale = attrs.field(default="raise", converter=_on_stale)
+    expect: Manifest | LaunchSet | None = attrs.field(default=None, converter=_expected)
     pin_stream: bool = False
     policies: bool = True  # whether a change of policy makes the graph stale
 
 
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """For the time from `read` to `guard`, which make enough objects to set off a full collection.
+
+    That is slow, and a graph that dies in one breaks the capture.
+    """
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 class Recording:
-    """Keeps nothing alive that it watches. Raises InputError if an option cannot be used."""
+    """Keeps nothing alive that it watches."""
 
     def __init__(self, stream: int, options: Options) -> None:
-        if options.on_stale not in ("raise", "warn") and not callable(options.on_stale):
-            raise InputError(f'on_stale is "raise", "warn" or a function, not {options.on_stale!r}')
-        expect = options.expect
-        self._expect = LaunchSet.load(expect) if isinstance(expect, str | os.PathLike) else expect
-        if not isinstance(self._expect, Manifest | LaunchSet | None):
-            raise InputError(f"expect is a manifest, a launch set or a path, not {expect!r:.60}")
-        self._stream, self._options = stream, options._replace(watch=None)
-        self._watchers = watching.watchers(options.watch)
+        self._stream, self._options = stream, options
         self._names: dict[int, str] = {}
         self._departed: dict[int, tuple[Allocation, int]] = {}
         self._ties: dict[Allocation, object] = {}
@@ -60,7 +86,7 @@ class Recording:
     def _survey(self) -> None:
         adapters = memory.adapters().values()
         named: dict[int, tuple[str, object]] = {}
-        for pair in survey.named(self._watchers):
+        for pair in survey.named(self._options.watch):
             named.setdefault(id(pair[1]), pair)
         with memory.lock:
             for name, value in named.values():
@@ -88,10 +114,10 @@ class Recording:
     def guard(
         self,
         current_stream: Callable[[], int],
-        pool: tuple[int, int] | None = None,
+        pools: Sequence[tuple[int, int]] = (),
         owned: Sequence[range] = (),
     ) -> Guard:
-        """`pool` is the graph's PyTorch pool, and `owned` any other memory that it keeps alive.
+        """`pools` are those of a PyTorch graph, and `owned` any other memory that it keeps alive.
 
         Raises CaptureError if the capture is empty or not as expected, and PolicyError.
         """
@@ -108,15 +134,17 @@ class Recording:
         identities |= {
             f: modules[f.module].artifact.identity for f in launched if f.module in modules
         }
-        locator = partial(memory.Locator, pool, owned)
+        locator = partial(memory.Locator, pools, owned)
         with memory.lock:
             recorder = Recorder(self._nodes, locator(), self._names, identities, self._departed)
         launches, ordinal = recorder.launches, device.current_ordinal()
         declared.admit(probes.candidates(launches), ordinal)
-        if self._expect is not None:
-            require_match(self._expect, launches)
+        if self._options.expect is not None:
+            require_match(self._options.expect, launches)
         policies = declared.live(ordinal)
-        checks = [probes.context(), probes.code(ours)]
+        checks = [probes.context(selects_device=bool(pools)), probes.code(ours)]
+        if any(allocation.ownerless for allocation in recorder.bindings):
+            checks.append(memory.adapters()["torch"].OWNERLESS)
         if self._options.policies:
             checks.append(probes.policies(policies, launches, ordinal))
         if self._options.pin_stream:
@@ -126,7 +154,7 @@ class Recording:
             list(recorder.bindings.values()),
             place=self._place,
             locator=locator,
-            watchers=self._watchers,
+            watchers=self._options.watch,
             probes=checks,
             policies=policies,
             unbound=tuple(blind_spots(recorder)),

@@ -10,7 +10,7 @@ from identity.cache.launching import stream_handle
 from identity.driver import api, call
 from identity.errors import CaptureError, DriverError
 from identity.graph.guard import Guarded, keeping_graphs
-from identity.graph.recording import Options, Recording
+from identity.graph.recording import Options, Recording, without_collections
 
 
 class Graph(Guarded):
@@ -76,6 +76,7 @@ def _capturing(graph: Graph, options: Options) -> Iterator[Graph]:
             ) from error
         try:
             yield graph
+            stack.enter_context(without_collections())
             recording.read()
         except BaseException:
             with contextlib.suppress(DriverError):
@@ -85,7 +86,5 @@ def _capturing(graph: Graph, options: Options) -> Iterator[Graph]:
             captured = call("cuStreamEndCapture", handle)
         except DriverError as error:
             raise CaptureError(f"the capture failed: {error}") from error
-    try:
+        stack.callback(call, "cuGraphDestroy", captured)
         graph._finish(recording, captured)
-    finally:
-        call("cuGraphDestroy", captured)

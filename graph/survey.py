@@ -11,6 +11,7 @@ from identity.graph.watching import Watcher
 
 _NOT_THE_USERS = ("identity", "torch", "contextlib")
 _FRAMES = 3
+_OURS_AND_THE_FRAMES = 3  # references: a variable's, an argument's and the frame's
 _FEW = 32  # a longer list is not searched, or each of many captures would walk all their inputs
 
 
@@ -38,7 +39,7 @@ def named(watchers: Sequence[Watcher]) -> Iterator[tuple[str, object]]:
 
         # Any variable may be half built, and a name is not worth failing a capture for.
         with contextlib.suppress(Exception):
-            for watcher in torch_watching.claim(found)[0]:
+            for watcher in torch_watching.claim(found):
                 yield from watcher.tensors()
     yield from found
 
@@ -47,8 +48,11 @@ def _variables() -> Iterator[tuple[str, object]]:
     for frame in islice(_user_frames(), _FRAMES):
         own = frame.f_locals
         scope = {**frame.f_globals, **own}
-        if type(own) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-            own.clear()  # before Python 3.13, the frame keeps this copy, and so its tensors alive
+        # Before Python 3.13, a function's frame keeps this copy, and so its tensors alive. It is
+        # also what locals() returns, so it is left alone if the program holds it too.
+        copied = type(own) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+        if copied and sys.getrefcount(own) == _OURS_AND_THE_FRAMES:
+            own.clear()
         if "self" in scope:
             attributes = getattr(scope["self"], "__dict__", {})
             scope |= {f"self.{name}": value for name, value in attributes.items()}

@@ -2,16 +2,19 @@
 
 import contextlib
 import warnings
+import weakref
 from collections.abc import Iterator
 from functools import cache, partial
 from typing import Any
 
+import attrs
 import torch
 
 from identity.errors import CaptureError, InputError
 from identity.graph.guard import Guard, Guarded, keeping_graphs
 from identity.graph.memory import scrub_stack
-from identity.graph.recording import Options, Recording
+from identity.graph.recording import Options, Recording, without_collections
+from identity.graph.torch_memory import graph_ended
 
 __all__ = ["Graph", "begin", "capture", "finish"]
 
@@ -19,13 +22,14 @@ __all__ = ["Graph", "begin", "capture", "finish"]
 class Graph(Guarded, torch.cuda.CUDAGraph):  # type: ignore[misc]
     """A torch.cuda.CUDAGraph that checks before it replays."""
 
-    def replay(self) -> None:
+    def replay(self, *arguments: Any, **keywords: Any) -> Any:
         (self._guard or self.guard).before_replay()
-        super().replay()
+        return super().replay(*arguments, **keywords)  # a user's subclass may take some
 
     def reset(self) -> None:
         self._guard = None
         super().reset()
+        graph_ended()
 
 
 def begin(options: Options, stream: Any = None) -> Recording:
@@ -39,7 +43,10 @@ def begin(options: Options, stream: Any = None) -> Recording:
 def finish(recording: Recording, graph: Any) -> Guard:
     """The guard for a CUDAGraph whose capture has just ended. It needs no `keep_graph`."""
     current = partial(torch._C._cuda_getCurrentRawStream, torch.cuda.current_device())
-    return recording.guard(current, pool=tuple(graph.pool()))
+    weakref.finalize(graph, graph_ended)
+    # Later releases also keep each MemPool alive that the capture allocated from.
+    pools = [graph.pool(), *getattr(graph, "pools", list)()]
+    return recording.guard(current, pools=[tuple(pool) for pool in pools])
 
 
 class _ScrubOnBackward(torch.autograd.Function):  # type: ignore[misc]
@@ -67,7 +74,8 @@ def capture(
     Also takes `watch`, `on_stale`, `expect`, `pin_stream` and `policies`. Raises CaptureError if
     the capture fails, is empty or is not as expected, and PolicyError if a policy refuses it.
     """
-    options = Options(**{name: keywords.pop(name) for name in Options._fields if name in keywords})
+    ours = attrs.fields_dict(Options).keys() & keywords
+    options = Options(**{name: keywords.pop(name) for name in ours})
     if not isinstance(cuda_graph, torch.cuda.CUDAGraph | None):
         given = type(cuda_graph).__name__
         raise InputError(f"the first argument is a CUDAGraph, not a {given}; did you mean watch=?")
@@ -91,7 +99,8 @@ def _guarded(cls: type) -> type:
 @contextlib.contextmanager
 def _capturing(graph: Graph, plain: Any, pool: Any, options: Options) -> Iterator[Graph]:
     before = torch.cuda.current_stream()
-    with keeping_graphs(), torch.cuda.device(plain.capture_stream.device):
+    device = torch.cuda.device(plain.capture_stream.device)
+    with keeping_graphs(), device, contextlib.ExitStack() as stack:
         recording = begin(options, plain.capture_stream)
         try:
             plain.__enter__()
@@ -100,6 +109,7 @@ def _capturing(graph: Graph, plain: Any, pool: Any, options: Options) -> Iterato
             raise CaptureError(f"the capture could not begin: {error}") from error
         try:
             yield graph
+            stack.enter_context(without_collections())
             recording.read()
         except BaseException:
             with contextlib.suppress(CaptureError):

@@ -71,11 +71,9 @@ def fingerprinter(objects: list[Any]) -> Callable[[list[Any]], object]:
     planned_identities, planned_impls = _identities(objects), read_impls()
 
     def fingerprint(objects: list[Any]) -> object:
-        if (identities := _identities(objects)) != planned_identities:
-            return identities
-        if (impls := read_impls()) != planned_impls:
-            return identities, impls
-        return identities, impls, read_data()
+        if _identities(objects) != planned_identities or read_impls() != planned_impls:
+            return object()  # equal to no other reading, since it says nothing of the data
+        return planned_identities, planned_impls, read_data()
 
     return fingerprint
 

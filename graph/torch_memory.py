@@ -11,7 +11,7 @@ import bisect
 import ctypes
 import gc
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, cached_property, wraps
 from itertools import compress
 from typing import Any
@@ -20,6 +20,8 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from identity.graph.allocations import Allocation, Index, Region, buffer_at, end, flagged
+from identity.graph.changes import Probe
+from identity.graph.memory import lock
 from identity.graph.recorder import OWN
 from identity.graph.torch_layout import storage_offsets
 
@@ -35,6 +37,7 @@ _pools: dict[int, tuple[int, Pool | None]] = {}
 # A graph's own pool is numbered (n, 0). A shared one is (0, n), but so is a torch.cuda.MemPool.
 _shared_pools: set[Pool] = set()
 _sweep_at = 64
+_graphs_ended = _ends_looked_into = 0
 
 
 def track_storage(storage: Any) -> Allocation:
@@ -71,7 +74,7 @@ def _is_plain(cls: type) -> bool:
     return issubclass(cls, torch.Tensor) and cls.__torch_dispatch__ is plain  # type: ignore[attr-defined]
 
 
-def _track_all(objects: list[Any]) -> None:
+def track_all(objects: list[Any]) -> None:
     classes = [torch.Tensor]
     for cls in classes:
         classes += cls.__subclasses__()
@@ -128,8 +131,10 @@ def _remember_shared(pool: Pool) -> None:
 class Finder:
     """Looks addresses up for one graph, trying what is cheap first and each search only once."""
 
-    def __init__(self, pool: Pool | None) -> None:
-        self._pool = pool
+    def __init__(self, pools: Sequence[Pool]) -> None:
+        """`pools` are the graph's own, and then any MemPool that it keeps alive."""
+        self._kept = pools
+        pool = self._pool = pools[0] if pools else None
         self._searches: dict[str, Callable[[], list[Any]]] = {
             "young": lambda: gc.get_objects(0) + gc.get_objects(1),
             "all": gc.get_objects,
@@ -137,6 +142,7 @@ class Finder:
         self._segments: dict[Region, Allocation] = {}
         if pool and not pool[0]:
             _remember_shared(pool)
+        _look_into_ends()
 
     def find(self, address: int, region: Region) -> Allocation | None:
         """None if the memory is not PyTorch's, or the driver's word on it is all there is."""
@@ -145,7 +151,7 @@ class Finder:
         pool = self._pool_of(address, region)
         if pool is None:
             return None
-        if pool == self._pool:
+        if pool in self._kept:
             return OWN
         if pool[0] or pool in _shared_pools:
             # Tensors in a graph's pool are dropped freely; only the pool's end makes it unusable.
@@ -168,7 +174,7 @@ class Finder:
 
     def _storage(self, address: int, search: str) -> Allocation | None:
         if not (found := _storages.find(address)) and search in self._searches:
-            _track_all(self._searches.pop(search)())
+            track_all(self._searches.pop(search)())
             found = _storages.find(address)
         return found
 
@@ -200,7 +206,7 @@ def _hear_of_frees() -> None:
     @wraps(clear)
     def clear_workspaces() -> None:
         clear()
-        _end_freed(a for a in _ownerless if a.size >= _SMALLEST_WORKSPACE and not a.fate())
+        _end_freed(a for a in _ownerless if a.size >= _SMALLEST_WORKSPACE)
 
     @wraps(delete)
     def delete_block(address: int) -> None:
@@ -212,10 +218,34 @@ def _hear_of_frees() -> None:
     torch._C._cuda_cudaCachingAllocator_raw_delete = delete_block
 
 
+def graph_ended() -> None:
+    """A CUDAGraph was reset, or is about to be destroyed.
+
+    C++ then frees blocks that have no tensor. In PyTorch 2.13 and 2.14 these include the cuBLAS
+    workspace of its capture stream, which other graphs may use (pytorch/pytorch#193402).
+    """
+    global _graphs_ended
+    _graphs_ended += 1
+
+
+def _look_into_ends() -> tuple[()]:
+    global _ends_looked_into
+    with lock:
+        if _ends_looked_into != _graphs_ended:
+            _ends_looked_into = _graphs_ended
+            _end_freed(_ownerless)
+    return ()
+
+
+# For a graph that uses such blocks. It reports nothing itself: it ends their allocations.
+OWNERLESS = Probe([lambda: _graphs_ended], _look_into_ends)
+
+
 def _end_freed(suspects: Iterable[Allocation]) -> None:
-    snapshot = None
-    for allocation in suspects:
-        snapshot = snapshot or _Snapshot()
-        block = snapshot.block(allocation.start)
-        if not block or block["state"] != "active_allocated":
-            end(allocation)
+    if living := [allocation for allocation in suspects if not allocation.fate()]:
+        snapshot = _Snapshot()
+        for allocation in living:
+            block = snapshot.block(allocation.start) or {}
+            now = block.get("state"), block.get("address"), block.get("size")
+            if now != ("active_allocated", allocation.start, allocation.size):
+                end(allocation)

@@ -23,12 +23,14 @@ _training, _params = itemgetter("training"), itemgetter("params")
 _CONTENTS = itemgetter("_modules"), itemgetter("_parameters"), itemgetter("_buffers")
 
 
-def claim(
-    named: Sequence[tuple[str | None, Any]],
-) -> tuple[list[Watcher], list[tuple[str | None, Any]]]:
-    """Watchers for the modules and optimizers among `named`, and what is left."""
+def claims(item: object) -> bool:
+    return issubclass(type(item), torch.nn.Module | torch.optim.Optimizer)
 
-    def take(cls: type) -> list[tuple[str | None, Any]]:
+
+def claim(named: Sequence[tuple[str, Any]]) -> list[Watcher]:
+    """Watchers for the modules and optimizers among `named`. A name may be empty."""
+
+    def take(cls: type) -> list[tuple[str, Any]]:
         unique = {id(item): (name, item) for name, item in named if issubclass(type(item), cls)}
         return list(unique.values())
 
@@ -43,8 +45,7 @@ def claim(
     for index, (name, optimizer) in enumerate(optimizers):
         title = name or "optimizer" + f" {index}" * (len(optimizers) > 1)
         watchers.append(_Optimizer(title, optimizer, names))
-    taken = {id(item) for _, item in modules + optimizers}
-    return watchers, [(name, item) for name, item in named if id(item) not in taken]
+    return watchers
 
 
 def _has_address(value: object) -> bool:
@@ -61,7 +62,8 @@ class _Module:
         yield from root.named_buffers(self._prefix, remove_duplicate=False)
 
     def tensors(self) -> Iterator[tuple[str, object]]:
-        for name, tensor in self._tensors(self._root()):
+        root = self._root()
+        for name, tensor in () if root is None else self._tensors(root):
             yield name, tensor
             if tensor.is_leaf and tensor.grad is not None:
                 yield f"{name}.grad", tensor.grad
@@ -113,7 +115,8 @@ class _Optimizer:
         self._fingerprint = fingerprinter([])
 
     def tensors(self) -> Iterator[tuple[str, object]]:
-        optimizer: Any = self._optimizer()
+        if (optimizer := self._optimizer()) is None:
+            return
         for index, parameter in enumerate(_all_parameters(optimizer)):
             title = self._titles.get(index) or f"parameter {index}"
             yield self._titles.get(index) or f"{self._name} {title}", parameter

@@ -2,6 +2,7 @@
 
 import enum
 import types
+from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -48,7 +49,7 @@ def describe(name: str, value: Any, above: tuple[int, ...] = ()) -> Iterator[tup
     elif isinstance(value, set | frozenset | bytearray):
         yield name, type(value)(value)
     elif (parts := _parts(value)) is not None:
-        if isinstance(value, Mapping | list | tuple):
+        if isinstance(value, Mapping | list | tuple | deque):
             yield f"len({name})", len(value)
         for suffix, part in parts:
             yield from describe(name + suffix, part, (*above, id(value)))
@@ -64,8 +65,8 @@ def _has_equality(cls: Any) -> bool:
 
 def _parts(value: Any) -> list[tuple[str, object]] | None:
     if isinstance(value, Mapping):
-        return [(f"[{key!r}]", item) for key, item in value.items()]
-    if isinstance(value, list | tuple):
+        return [(f"[{_key(key)}]", item) for key, item in value.items()]
+    if isinstance(value, list | tuple | deque):
         return [(f"[{index}]", item) for index, item in enumerate(value)]
     if isinstance(value, _BY_IDENTITY):
         return None
@@ -75,5 +76,19 @@ def _parts(value: Any) -> list[tuple[str, object]] | None:
         names = list(value.__dataclass_fields__)
     else:
         # Private attributes are caches, locks and loggers far more often than settings.
-        names = [name for name in getattr(value, "__dict__", ()) if not name.startswith("_")]
-    return [(f".{name}", getattr(value, name)) for name in names] or None
+        names = [name for name in _attributes(value) if not name.startswith("_")]
+    parts = {name: getattr(value, name) for name in names}
+    if hasattr(type(value), "named_buffers"):  # a PyTorch module, whose contents are private
+        parts |= dict(value.named_parameters()) | dict(value.named_buffers())
+        parts |= {f"{path}.training": m.training for path, m in value.named_modules() if path}
+    return [(f".{name}", part) for name, part in parts.items()] or None
+
+
+def _attributes(value: object) -> list[str]:
+    state: Any = object.__getstate__(value)  # None, its __dict__, or that and its slots
+    return [name for part in (state if type(state) is tuple else [state]) for name in part or ()]
+
+
+def _key(key: object) -> str:
+    """An optimizer's state is kept by tensor, and a tensor's repr changes with its contents."""
+    return f"<tensor at {id(key):#x}>" if hasattr(key, "data_ptr") else repr(key)

@@ -3,6 +3,8 @@
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from operator import getitem
 from typing import Any, Protocol
 
 from identity.errors import InputError
@@ -26,10 +28,18 @@ class Watcher(Protocol):
         """Quick, and equal to the last reading only if the description is."""
 
 
+class Watchers(tuple[Watcher, ...]):
+    """Any number of graphs can share these: each guard keeps its own descriptions and readings."""
+
+
+def _is_held_weakly(value: object) -> bool:
+    return not callable(value) and bool(type(value).__weakrefoffset__)
+
+
 class _Value:
     def __init__(self, name: str, value: Any) -> None:
         self._name = name
-        self._weak = not callable(value) and bool(type(value).__weakrefoffset__)
+        self._weak = _is_held_weakly(value)
         self._get: Callable[[], object] = (
             weakref.ref(value) if self._weak else value if callable(value) else lambda: value
         )
@@ -44,38 +54,41 @@ class _Value:
     read = describe
 
 
-def watchers(watch: object) -> list[Watcher]:
+def watchers(watch: Any) -> Watchers:
     """`watch` is one thing, a list of things, or a mapping that names them."""
-    named: list[tuple[str | None, Any]]
-    if watch is None:
-        return []
+    if isinstance(watch, Watchers):
+        return watch
     if isinstance(watch, Mapping):
-        named = [(str(name), item) for name, item in watch.items()]
+        entries = [(key, str(key), item) for key, item in watch.items()]
     else:
-        named = [(None, item) for item in (watch if isinstance(watch, list | tuple) else [watch])]
+        several = isinstance(watch, list | tuple | Iterator)
+        items = watch if several else [] if watch is None else [watch]
+        entries = [(index, "", item) for index, item in enumerate(items)]
     found: list[Watcher] = []
     if "torch" in sys.modules:
         from identity.graph import torch_watching
 
-        found, named = torch_watching.claim(named)
-    for index, (name, item) in enumerate(named):
+        found = torch_watching.claim([(name, item) for _, name, item in entries])
+        entries = [entry for entry in entries if not torch_watching.claims(entry[2])]
+    rest = [item for *_, item in entries]
+    # A number cannot change, but its place in the dict or list that was given can. So can any other
+    # entry of a dict, but holding that dict is not worth keeping a model or a tensor alive.
+    by_key = isinstance(watch, Mapping) and (
+        any(isinstance(item, (*values.IMMUTABLE, tuple)) for item in rest)
+        or not (found or any(map(_is_held_weakly, rest)))
+    )
+    for index, (key, name, item) in enumerate(entries):
         if not isinstance(item, values.IMMUTABLE):
-            found.append(_Value(name or _name_of(item, index), item))
-    # A number cannot change, but its place in the dict or list that was given can.
-    if any(isinstance(item, values.IMMUTABLE) for _, item in named):
-        if not isinstance(watch, Mapping | list):
+            source = partial(getitem, watch, key) if by_key and not callable(item) else item
+            found.append(_Value(name or _name_of(item, index), source))
+        elif isinstance(watch, Mapping | list):
+            found.append(_Value(f"watch[{key!r}]", partial(getitem, watch, key)))
+        else:
             raise InputError(
                 f"watch={watch!r:.60} holds a value that cannot change; give a function that "
                 "reads the variable, as in watch=[lambda: scale], or the object that holds it"
             )
-        found.append(_Value("watch", _plain_entries(watch)))
-    return found
-
-
-def _plain_entries(watch: Any) -> Callable[[], object]:
-    keys = watch if isinstance(watch, Mapping) else range(len(watch))
-    plain = [key for key in keys if isinstance(watch[key], values.IMMUTABLE)]
-    return lambda: {key: watch[key] for key in plain}
+    return Watchers(found)
 
 
 def _name_of(item: object, index: int) -> str:

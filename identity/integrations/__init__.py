@@ -10,7 +10,7 @@ from pkgutil import resolve_name
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from identity.errors import InputError, warn
+from identity.errors import warn
 from identity.integrations.imports import Watch
 
 if TYPE_CHECKING:
@@ -42,14 +42,12 @@ def install(
     only those that it gives. Raises InputError, and changes nothing, if one cannot be used.
     """
     global _installed
-    if on_stale not in (None, "raise", "warn") and not callable(on_stale):
-        raise InputError(f'on_stale is "raise", "warn" or a function, not {on_stale!r}')
-    if watch is not None:
-        from identity.graph import watching
+    keywords: dict[str, Any] = {"watch": watch, "on_stale": on_stale, "policies": policies}
+    if given := {name: value for name, value in keywords.items() if value is not None}:
+        from identity.graph.recording import Options
 
-        watch = watching.watchers(watch)  # which, unlike `watch`, keep no model alive
-    given = {"watch": watch, "on_stale": on_stale, "policies": policies}
-    options.update({name: value for name, value in given.items() if value is not None})
+        checked = Options(**given)  # whose watchers, unlike `watch`, keep no model alive
+        options.update({name: getattr(checked, name) for name in given})
     if not _installed:
         _installed = True
         imports = Watch({name: partial(_attach, how) for name, how in _INTEGRATIONS.items()})

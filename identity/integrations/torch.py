@@ -5,15 +5,15 @@ and the one for a capture's end runs when its graph can no longer be seen throug
 """
 
 import gc
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
-from identity.errors import PolicyError, warn
-from identity.graph import survey
+from identity.errors import CaptureError, PolicyError, warn
+from identity.graph import memory, survey, torch_memory
 from identity.graph import torch as guarded
-from identity.graph.recording import Options, Recording
+from identity.graph.recording import Options, Recording, without_collections
 from identity.integrations import options
 from identity.integrations.patching import Unrecognised, wrap
 
@@ -34,6 +34,7 @@ def attach(torch: Any, undo: ExitStack) -> None:
         name = around.__name__.removeprefix("_")
         wrap(undo, cls, name, around)
         _hide_from_dynamo(torch, getattr(cls, name))
+    wrap(undo, gc, "freeze", partial(_freeze, torch))
 
 
 def _hide_from_dynamo(torch: Any, function: Any) -> None:
@@ -56,15 +57,15 @@ def _capture_begin(original: Method, graph: Any, *arguments: Any, **keywords: An
     graph._recording = recording
 
 
+@without_collections()
 def _capture_end(original: Method, graph: Any) -> None:
     recording: Recording | _Failure | None = vars(graph).pop("_recording", None)
-    with _without_collections():
-        try:
-            if isinstance(recording, Recording):
-                recording.read()
-        except Exception as error:
-            recording = _describe(error)
-        original(graph)
+    try:
+        if isinstance(recording, Recording):
+            recording.read()
+    except Exception as error:
+        recording = _describe(error)
+    original(graph)
     if recording is None:
         return
     graph._before_replay = None
@@ -87,18 +88,6 @@ def _describe(error: Exception) -> _Failure:
     return f"{type(error).__name__}: {error}"
 
 
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """Reading could set off a collection, and a graph that dies in one breaks the capture."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
 def _refuse(reason: str) -> None:
     raise PolicyError(reason)
 
@@ -119,8 +108,17 @@ def _warn_unrecorded() -> None:
 
 def _reset(original: Method, graph: Any) -> None:
     original(graph)
+    torch_memory.graph_ended()
     _forget(graph)
     graph._before_replay = None
+
+
+def _freeze(torch: Any, original: Method) -> None:
+    """Servers freeze the collector before they capture, which hides their tensors from a search."""
+    if torch.cuda.is_initialized():
+        with memory.lock, suppress(CaptureError):  # each capture will report that
+            torch_memory.track_all(gc.get_objects())
+    original()
 
 
 def _forget(graph: Any) -> None:

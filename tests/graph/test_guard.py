@@ -1,16 +1,18 @@
 """The guard's decisions, on real PyTorch storages in host memory. These need no GPU."""
 
+import collections
 import copy
 import dataclasses
 import gc
 import pickle
 import threading
 import weakref
+from types import SimpleNamespace
 
 import pytest
 
 import identity
-from identity import IdentityWarning, StaleGraphError, policies
+from identity import IdentityWarning, StaleGraphError, device, policies
 from identity.errors import InputError
 from identity.graph import LaunchSet, allocations, code, probes, survey, watching
 from identity.graph.guard import Guard
@@ -227,6 +229,70 @@ def test_a_function_that_gives_another_tensor_or_none_is_a_change():
     assert told(made) == ["something that is watched cannot be read: KeyError('x')"]
 
 
+@pytest.mark.parametrize(
+    ("old", "new"), [((32, 64), (64, 64)), ([32], [64]), (torch.float32, torch.half)]
+)
+def test_any_entry_of_a_watched_dict_can_be_replaced(old, new):
+    settings = {"entry": old}
+    made = guard(watch=settings)
+    settings["entry"] = new
+    assert [change.cause for change in made.changes()] == ["value"]
+
+
+def test_a_dict_that_names_a_model_does_not_keep_it_alive():
+    model = torch.nn.Linear(4, 4)
+    made, reference = guard(watch={"net": model, "settings": {"on": 1}}), weakref.ref(model)
+    del model
+    assert (reference(), told(made)) == (None, ["net.bias was freed", "net.weight was freed"])
+
+
+def test_slots_and_deques_are_followed():
+    class Settings:
+        __slots__ = ("recent", "scale", "unset")
+
+    settings = Settings()
+    settings.recent, settings.scale = collections.deque([1], maxlen=1), 2
+    made = guard(watch={"s": settings})
+    settings.recent.append(5)
+    settings.scale = 3
+    assert told(made) == ["s.recent[0] 1 -> 5", "s.scale 2 -> 3"]
+
+
+def test_an_iterator_is_watched_for_what_it_gives(trained):
+    model = trained[0]
+    made, old = guard(watch=model.parameters()), model[0].weight.data
+    set_data(model[0].weight)
+    assert told(made) == ["watched Parameter 0 was replaced"], old
+
+
+def test_a_model_and_an_optimizer_inside_another_object_are_watched(trained):
+    model, optimizer = trained
+    trainer, old = SimpleNamespace(model=model, optimizer=optimizer), model[1].running_mean
+    uses = {"mean": old, "state": optimizer.state[model[0].weight]["exp_avg"]}
+    made = guard(uses, watch={"trainer": trainer})
+    model[0].weight.data.add_(1)
+    assert told(made) == []
+    model[1].eval().running_mean = old.clone()
+    assert told(made) == [
+        "trainer.model.1.running_mean was replaced",
+        "trainer.model.1.training True -> False",
+    ]
+
+
+def test_graphs_that_share_watchers_each_compare_with_their_own_capture(trained):
+    shared, model = watching.watchers(trained), trained[0]
+    first, old = guard(watch=shared), model[0].bias.data
+    set_data(model[0].bias)
+    second, new = guard(watch=shared), model[0].bias.data
+    assert (told(first), told(second)) == (["0.bias was replaced"], [])
+    model[0].bias.data = old
+    assert (told(first), told(second)) == ([], ["0.bias was replaced"]), new
+    del model
+    trained.clear()
+    gc.collect()
+    assert guard(watch=shared).bindings == ()
+
+
 def test_a_value_that_can_never_change_is_refused():
     with pytest.raises(InputError, match="lambda: scale"):
         watching.watchers(0.5)
@@ -304,6 +370,33 @@ def test_variables_are_named_and_not_kept_alive(trained):
     reference = weakref.ref(x)
     del x
     assert reference() is None
+
+
+def test_a_survey_leaves_the_programs_own_locals_alone(rate=0.5):
+    settings = locals()
+    list(survey.named([]))
+    assert settings["rate"] == rate
+
+
+@pytest.mark.parametrize(
+    ("selects_device", "expected"), [(True, []), (False, ["the current device 1 -> 0"])]
+)
+def test_another_current_device_matters_unless_a_replay_selects_its_own(
+    selects_device, expected, monkeypatch
+):
+    current, devices = [11], {10: 0, 11: 1, 12: 1}
+
+    def driver(name, context=None):
+        answers = {"cuCtxGetCurrent": current[0], "cuCtxGetDevice": devices[current[0]]}
+        return answers.get(name, context)
+
+    for module in (probes, device):
+        monkeypatch.setattr(module, "call", driver)
+    changes = probes.context(selects_device).changes
+    current[0] = 10
+    assert list(map(str, changes())) == expected
+    current[0] = 12
+    assert [change.subject for change in changes()] == ["the context"]
 
 
 def test_the_recapture_budget_comes_back_as_the_window_moves():

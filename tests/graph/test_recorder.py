@@ -228,6 +228,11 @@ def test_memory_that_the_capture_freed_counts_only_in_the_nodes_before():
     assert list(recorder.bindings[BIG].users) == [0, 1]
 
 
+def test_a_tensor_that_the_capture_dropped_from_a_graphs_pool_is_not_missed():
+    departed = {BIG.start: (BIG, 1)}
+    assert record(launch(BIG.start), allocation=OWN, departed=departed).bindings == {}
+
+
 def test_an_address_that_is_passed_as_a_number_stays_out_of_the_digest():
     (argument,) = record(launch(BIG.start + 8, Type.UNSIGNED, 8)).launches.kernels[0].arguments
     assert (argument.value, argument.pointers) == (None, (Pointer("#0", 8),))

@@ -244,6 +244,21 @@ def test_cupy_intermediates_and_outputs_belong_to_the_graph(cupy, stream):
     assert not any(other.any() for other in others)
 
 
+def test_a_cupy_graphs_output_lasts_as_long_as_that_graph(cupy, stream):
+    x = cupy.ones(256, "f")
+    cupy.cuda.Device().synchronize()
+    with capture(stream) as first:
+        hidden = x * 2
+    with capture(stream) as second:
+        hidden = hidden + 1
+    first.replay()
+    second.replay()
+    stream.sync()
+    assert hidden[0].item() == 3
+    del first
+    assert refusal(second).changes[0].what == "was freed"
+
+
 def test_a_graph_that_is_dropped_during_a_capture_does_not_break_it(cupy, stream):
     x = cupy.ones(256, "f")
     for by in range(3):

@@ -178,6 +178,21 @@ def test_capture_stands_where_torch_cuda_graph_does(x):
         graph.replay()
 
 
+def test_a_subclass_keeps_its_own_replay(x):
+    class Repeating(torch.cuda.CUDAGraph):
+        def replay(self, times=1):
+            for _ in range(times):
+                super().replay()
+            return times
+
+    source = x.clone()
+    with capture(Repeating()) as graph:
+        x.add_(source)
+    assert (graph.replay(times=3), x[0].item()) == (3, 4)
+    del source
+    assert causes(graph) == {"source": "memory"}
+
+
 def test_a_plain_graph_can_be_guarded_from_outside(x, monkeypatch):
     library = Binary("libtorch_cuda.so", "ab" * 32)
     monkeypatch.setattr(code, "identifiers", [lambda asked: dict.fromkeys(asked, library)])
@@ -320,3 +335,25 @@ def test_recapturing_is_bounded_and_results_stay_right(x):
     assert step.captures == 3
     with pytest.raises(InputError, match="must be on the GPU"):
         step(x.cpu(), 1)
+
+
+def test_arguments_are_captured_only_after_an_eager_step_with_their_like(x):
+    seen = []
+
+    def step(x):
+        seen.append((len(x), torch.cuda.is_current_stream_capturing()))
+        return x + 1
+
+    graphed = Graphed(step, warmup=1)
+    for size in (8, 4, 4, 4):
+        graphed(x[:size])
+    assert seen == [(8, False), (4, False), (4, True)]
+
+
+@torch.no_grad()
+def test_another_model_as_an_argument_is_not_given_the_first_ones_graph(x):
+    graphed = Graphed(lambda model, x: model(x), warmup=1)
+    for model in [torch.nn.PReLU(init=slope).cuda() for slope in (0.5, 0.25)]:
+        for _ in range(3):
+            assert graphed(model, -x).equal(model(-x))
+    assert graphed.captures == 2

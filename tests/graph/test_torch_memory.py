@@ -148,6 +148,25 @@ def test_a_cleared_cublas_workspace_is_refused():
     assert refusal(graph).changes[0].subject.startswith("a workspace")
 
 
+def test_a_workspace_that_the_end_of_another_graph_frees_is_refused():
+    a, b, stream = ones(16, 1 << 16), ones(1 << 16, 16), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        a @ b
+    with capture(stream=stream) as graph:
+        a @ b
+    with capture() as unrelated:
+        a * 2
+    with capture(stream=stream) as neighbour:
+        a * 2
+    del unrelated
+    graph.replay()
+    torch.cuda.synchronize()
+    torch._C._cuda_clearCublasWorkspaces.__wrapped__()  # as later releases do for `neighbour`
+    del neighbour
+    assert refusal(graph).changes[0].subject.startswith("a workspace")
+
+
 def test_a_raw_block_of_the_caching_allocator_is_guarded():
     address, fill = torch.cuda.caching_allocator_alloc(1024), kernels()["fill<float>"]
     with capture() as graph:
@@ -199,6 +218,19 @@ def test_another_graphs_output_lasts_as_long_as_its_pool():
     del first
     torch.cuda.empty_cache()
     assert refusal(second).changes[0].what.startswith("was released")
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_a_chain_of_graphs_may_drop_each_output_as_the_next_takes_it(shared):
+    start, graphs = ones(), []
+    hidden, pool = start, torch.cuda.graph_pool_handle() if shared else None
+    for _ in range(3):
+        with capture(pool=pool) as graph:
+            hidden = hidden * 2
+        graphs.append(graph)
+    for graph in graphs:
+        graph.replay()
+    assert hidden[0].item() == 8
 
 
 def test_a_tensor_in_a_mempool_is_guarded_like_any_other():

@@ -33,6 +33,7 @@ def packages(workdir, monkeypatch):
 def test_install_imports_no_framework(tmp_path):
     program = """
     import json, sys
+    identity.install(on_stale="warn")
     print(json.dumps(list({"torch", "cupy", "triton", "numpy"} & sys.modules.keys())))
     """
     assert run(tmp_path, program) == [[]]

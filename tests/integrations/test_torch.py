@@ -121,6 +121,33 @@ assert len(stale) == 2 and not hasattr(captured(lambda: x + 1), "guard")
     run(tmp_path, program, "")
 
 
+def test_a_server_that_freezes_the_collector_and_captures_in_pieces_is_guarded(tmp_path):
+    program = f"""{PRELUDE}
+import gc, threading
+weights = [[torch.full((256,), 2.0, device="cuda") for _ in range(3)]]
+gc.collect(), gc.freeze()
+class Piece(torch.cuda.CUDAGraph):
+    def replay(self):
+        return super().replay()
+pool, pieces = torch.cuda.graph_pool_handle(), [Piece() for _ in range(3)]
+@torch.inference_mode()
+def capture_all():
+    global hidden
+    hidden = x
+    for at, piece in enumerate(pieces):
+        with torch.cuda.graph(piece, pool, capture_error_mode="thread_local"):
+            hidden = hidden * weights[0][at]
+thread = threading.Thread(target=capture_all)
+thread.start(), thread.join()
+for piece in pieces:
+    piece.replay()
+assert hidden[0] == 8
+del weights[0][1]
+assert [len(piece.guard.changes()) for piece in pieces] == [0, 1, 0]
+"""
+    run(tmp_path, program)
+
+
 def test_the_recorders_failure_is_reported_and_the_programs_own_is_unchanged(tmp_path):
     program = f"""{PRELUDE}
 from unittest import mock
