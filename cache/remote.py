@@ -59,7 +59,7 @@ class Remote:
         self._timeout = settings.seconds("IDENTITY_REMOTE_TIMEOUT", 10)
         # Apart, since one who may not write can still read.
         self._reading, self._writing = _Rest(), _Rest()
-        self._there: set[str | None] = set()
+        self._there: set[str] = set()  # the names of objects that were fetched or pushed
 
     @property
     def pushes(self) -> bool:
@@ -71,10 +71,9 @@ class Remote:
         """What `adopt` makes of the newest trusted entry that it accepts."""
         if self._reading:
             return None
-        deadline, refusal = time.monotonic() + self._timeout, None
+        deadline, artifact = time.monotonic() + self._timeout, None
         try:
             listed = self._storage.list(_folder(subject), deadline, may_be_new=self.pushes)
-            self._reading.over()
             ours, refusal = self._sift(listed)
             for key, found in ours[:MAX_VARIANTS]:
                 try:
@@ -83,15 +82,16 @@ class Remote:
                     refusal = f"{_folder(subject)}/{found.name}: {error}"
                     continue
                 if candidate and (artifact := adopt(candidate)):
-                    self._there.add(key)
-                    return artifact
+                    self._there.add(found.name)
+                    break
         except Unreachable as error:
             self._reading.begin()
             self._warn(store, "read", f"cannot be read ({error}); compiling here instead")
             return None
-        if refusal:
+        self._reading.over()
+        if refusal and not artifact:
             self._warn(store, "trust", f"has an entry that is refused; compiling here. {refusal}")
-        return None
+        return artifact
 
     def offer(self, store: Store, artifact: Artifact) -> None:
         """Push, if this machine signs and the remote is well."""
@@ -102,8 +102,8 @@ class Remote:
                 self._warn(store, "write", f"cannot be written ({error}); kernels are not shared")
 
     def require(self, artifact: Artifact) -> None:
-        """Push, unless it is known to be there. Raises StoreError if that fails."""
-        if artifact.key not in self._there:
+        """Push, unless it is known to be there under this machine's key. Raises StoreError."""
+        if self._name(artifact) not in self._there:
             try:
                 if self._reading or self._writing:
                     raise Unreachable("it failed a moment ago")
@@ -133,18 +133,21 @@ class Remote:
                 return artifact
         raise Damaged("it was signed for another key")
 
+    def _name(self, artifact: Artifact) -> str:
+        assert self._key is not None
+        return f"{artifact.key}.{signing.key_id(self._key.public_key())[:_SIGNER_DIGITS]}"
+
     def _push(self, artifact: Artifact) -> None:
         assert self._key is not None
         signed.write(file := io.BytesIO(), Purpose.REMOTE, [artifact], self._key)
-        signer = signing.key_id(self._key.public_key())[:_SIGNER_DIGITS]
-        name = f"{_folder(_subject(artifact))}/{artifact.key}.{signer}"
+        path = f"{_folder(_subject(artifact))}/{self._name(artifact)}"
         try:
-            self._storage.put(name, file.getvalue(), time.monotonic() + self._timeout)
+            self._storage.put(path, file.getvalue(), time.monotonic() + self._timeout)
         except Unreachable:
             self._writing.begin()
             raise
         self._writing.over()
-        self._there.add(artifact.key)
+        self._there.add(self._name(artifact))
 
     def _warn(self, store: Store, topic: str, what: str) -> None:
         store.counts["remote-errors"] += 1

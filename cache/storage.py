@@ -67,7 +67,7 @@ class Storage:
             try:
                 found = system.ls(path, detail=True, **limit)
             except FileNotFoundError:
-                if self._protocol == "file" and not may_be_new:
+                if not may_be_new:
                     system.info(self._root)  # not mounted, or misspelt
                 return []
             return [(o["mtime"], o["name"], o["size"]) for o in found if o["type"] == "file"]

@@ -13,6 +13,7 @@ from identity.errors import InputError
 
 if TYPE_CHECKING:
     from identity.cache.bundles import Summary
+    from identity.cache.warming import Warmed
 
 
 @click.command("warm")
@@ -27,29 +28,30 @@ def warm(path: str | None, targets: tuple[str, ...], jobs: int | None, as_json: 
     """
     from identity.cache import warming
 
-    builds = _builds(path, [arch.strip() for text in targets for arch in text.split(",")])
+    builds = _builds(path, list(dict.fromkeys(" ".join(targets).replace(",", " ").split())))
     results = []
     for count, result in enumerate(warming.warm(builds, jobs), 1):
         results.append(result)
         what = " ".join(filter(None, (result.source, *result.options, result.arch)))
-        state = f"failed: {result.error}" if result.error else result.origin
+        state = _state(result) + (f": {result.error}" if result.error else "")
         say(f"[{count}/{len(builds)}] {what}: {state}", err=True)
     if as_json:
         print_json({"kernels": sorted(results, key=lambda r: (r.source, r.options, str(r.arch)))})
     else:
-        words = {"compiled": "compiled", "remote": "fetched"}
-        tally = Counter(
-            "failed" if r.error else words.get(str(r.origin), "cached") for r in results
-        )
+        tally = Counter(map(_state, results))
         shared = sum(result.shared for result in results)
         counts = ", ".join(f"{count} {word}" for word, count in sorted(tally.items()))
         say(counts + (f"; {shared} on the remote." if shared else "."))
     raise SystemExit(any(result.error for result in results))
 
 
+def _state(result: "Warmed") -> str:
+    words = {"compiled": "compiled", "remote": "fetched"}
+    return "failed" if result.error else words.get(str(result.origin), "cached")
+
+
 def _builds(path: str | None, targets: list[str]) -> list[dict[str, Any]]:
     from identity.policies import rules
-    from identity.records import replace
 
     project = rules.read(path) if path else rules.find()
     if not project.kernels:
@@ -57,11 +59,7 @@ def _builds(path: str | None, targets: list[str]) -> list[dict[str, Any]]:
             f"{project.path or 'this project'} lists no kernels; add [[tool.identity.kernels]] "
             "with a `source` to pyproject.toml, or pass --rules"
         )
-    return [
-        build
-        for kernel in project.kernels
-        for build in replace(kernel, architectures=targets or kernel.architectures).builds()
-    ]
+    return [build for kernel in project.kernels for build in kernel.builds(targets)]
 
 
 @click.command("export")

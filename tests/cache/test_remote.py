@@ -225,6 +225,22 @@ def test_a_silent_server_costs_one_wait_and_is_tried_again_later(fleet, monkeypa
     assert upkeep.stats(store.current()).remote_errors == 2
 
 
+def test_a_remote_that_lists_but_does_not_serve_is_left_alone_for_longer_each_time(
+    fleet, monkeypatch
+):
+    def fail(*_):
+        raise storage.Unreachable("it is overloaded")
+
+    build("#define V 1"), build("#define V 2")
+    fleet.new_machine()
+    monkeypatch.setattr(storage.Storage, "get", fail)
+    warned("overloaded")
+    rest = remote.current()._reading
+    first, rest._until = rest._length, 0
+    build("#define V 2")
+    assert rest._length == 2 * first
+
+
 def test_a_server_that_drips_does_not_hold_up_the_exit(fleet, monkeypatch):
     def drip(connection):
         connection.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 1000000\r\n\r\n")

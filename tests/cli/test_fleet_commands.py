@@ -60,6 +60,16 @@ def test_warming_pushes_what_was_cached_before_too(fleet, workdir, monkeypatch):
     assert cache("warm").endswith("\n2 fetched.\n")
 
 
+def test_warming_with_a_new_key_lets_the_old_one_go(fleet, workdir, monkeypatch):
+    pytest.importorskip("fsspec")
+    monkeypatch.setenv("IDENTITY_REMOTE", str(workdir / "shared"))
+    cache("warm")
+    fleet.new_machine(signs="new", trusts=("ci", "new"))
+    assert cache("warm").endswith("\n2 fetched; 2 on the remote.\n")
+    fleet.new_machine(trusts=("new",))
+    assert origin("sm_80") == "remote"
+
+
 def test_warming_fails_if_it_cannot_push(workdir, monkeypatch):
     pytest.importorskip("fsspec")
     cache("warm")
