@@ -14,23 +14,16 @@ SIGNING_KEY, TRUSTED_KEYS = "IDENTITY_SIGNING_KEY", "IDENTITY_TRUSTED_KEYS"
 
 def signing_key(path: str | None = None) -> Ed25519PrivateKey | None:
     path = path or settings.text(SIGNING_KEY)
-    return signing.private_key(_a_path(path, "the signing key")) if path else None
+    return signing.private_key(path) if path else None
 
 
 def trusted_keys(paths: Sequence[str] = ()) -> Trusted:
     """Those at `paths`; without any, those of the settings, this machine's own among them."""
     keys = []
     if not paths:
-        paths = _a_path(settings.text(TRUSTED_KEYS) or "", TRUSTED_KEYS).split(os.pathsep)
+        paths = (settings.text(TRUSTED_KEYS) or "").split(os.pathsep)
         keys = [own.public_key()] if (own := signing_key()) else []
-    keys += [signing.public_key(_a_path(path, "a trusted key")) for path in paths if path]
+    keys += [signing.public_key(path) for path in paths if path]
     if not keys:
         raise InputError(f"no key is trusted; set {TRUSTED_KEYS} to the signer's .pub file")
     return {signing.key_id(key): key for key in keys}
-
-
-def _a_path(text: str, what: str) -> str:
-    # CI systems hand out secrets as variables, and "cannot be read" would print this one.
-    if "-----BEGIN" in text or text.startswith(("MC4CAQAw", "LS0tLS1CRUdJT")):  # PEM, in base64 too
-        raise InputError(f"{what} was given as text; write it to a file, and give the file's path")
-    return os.path.expanduser(text)

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import os
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from identity.errors import InputError
 
 _PEM = serialization.Encoding.PEM
 _MAX_KEY_BYTES = 1 << 16
+_KEY_AS_TEXT = re.compile("-----BEGIN|MC4CAQAw|LS0tLS1CRUdJT")  # PEM, its body, and PEM in base64
 
 
 def generate(path: Path) -> Path:
@@ -65,8 +67,11 @@ def public_key(path: str | Path) -> Ed25519PublicKey:
 
 
 def _read(path: str | Path) -> bytes:
+    # CI systems hand out secrets as variables, and "cannot be read" would print this one.
+    if _KEY_AS_TEXT.search(str(path)):
+        raise InputError("a key was given as text; write it to a file, and give the file's path")
     try:
-        with open(path, "rb") as file:
+        with open(os.path.expanduser(path), "rb") as file:
             return file.read(_MAX_KEY_BYTES)
     except OSError as error:
         raise InputError(f"the key {path} cannot be read: {error.strerror}") from error

@@ -16,9 +16,9 @@ _FILE = click.Path(path_type=Path, dir_okay=False, exists=True)
 @click.command("verify")
 @click.argument("signed", type=_FILE)
 @click.argument("binaries", nargs=-1, type=_FILE, metavar="[BINARY]...")
-@click.option("--key", required=True, type=_FILE, metavar="KEY.pub", help="The signer to trust.")
+@click.option("--key", required=True, metavar="KEY.pub", help="The signer to trust.")
 @flags.as_json
-def command(signed: Path, binaries: tuple[Path, ...], key: Path, as_json: bool) -> None:
+def command(signed: Path, binaries: tuple[Path, ...], key: str, as_json: bool) -> None:
     """Check who signed a report, and that each BINARY is one of its subjects."""
     envelope = signing.Envelope.parse(document.parse(document.contents(signed), signed), signed)
     hashes = {str(path): FileHashes().sha256(path) for path in binaries}

@@ -88,6 +88,13 @@ def test_mistakes_lose_nothing():
     assert Path("ci").read_bytes() == key
 
 
+@pytest.mark.parametrize("command", [("audit", "--json", "--sign"), (*VERIFY, "--key")])
+def test_a_key_that_is_given_as_text_is_not_printed(command):
+    pem = Path("ci").read_text()
+    for text in (pem, pem.split("\n")[1], base64.b64encode(pem.encode()).decode()):
+        assert run(*command, text, status=2).startswith("Error: a key was given as text")
+
+
 def test_the_stored_sample_verifies():
     run("verify", "--key", RECORDED / "signer.pub", RECORDED / "signed.json")
     assert (
