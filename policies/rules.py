@@ -26,6 +26,16 @@ MAX_BYTES = 1 << 20
 
 Setting = bool | int | float | str | list[Any]
 
+_IN_TOML = {
+    "str": "text in quotes",
+    "int": "a whole number",
+    "bool": "true, false, a number, text or a list",
+    "tuple": "a list",
+    "Mapping": "a table",
+    "Claim": f"one of {', '.join(Claim)}",
+    "Severity": f"one of {', '.join(Severity)}",
+}
+
 
 @record("identity.project-kernel")
 class Kernel:
@@ -71,7 +81,7 @@ def find() -> Rules:
     for path in (folder / "pyproject.toml" for folder in (here, *here.parents)):
         if path.is_file():
             path = Path(os.path.relpath(path))
-            table = _own_table(_parse(path))
+            table = _own_table(_parse(path), path)
             return Rules() if table is None else _rules(table, path)
     return Rules()
 
@@ -80,7 +90,7 @@ def read(path: str | os.PathLike[str]) -> Rules:
     """Raises InputError that names the key at fault. Kernels' paths become usable from here."""
     path = Path(path)
     document = _parse(path)
-    table = _own_table(document)
+    table = _own_table(document, path)
     if table is None and path.name == "pyproject.toml":
         raise InputError(f"{path} has no [tool.identity] table")
     if not document:  # or a file that was cut short would pass every audit
@@ -121,39 +131,55 @@ def _parse(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not TOML in UTF-8: {error}") from error
 
 
-def _own_table(document: dict[str, Any]) -> Any:
-    tools = document.get("tool")
-    return tools.get("identity") if isinstance(tools, dict) else None
+def _own_table(document: dict[str, Any], path: Path) -> Any:
+    if not isinstance(tools := document.get("tool"), dict):
+        return None
+    for name in tools.keys() - {"identity"}:  # rules under a misspelt name would pass every audit
+        if difflib.get_close_matches(name.lower(), ("identity", "kernel-identity"), cutoff=0.85):
+            raise InputError(f"{path} has a table tool.{name}; did you mean tool.identity?")
+    return tools.get("identity")
 
 
 def _rules(table: Any, path: Path) -> Rules:
     if not isinstance(table, dict):
         raise InputError(f"{path}: tool.identity should be a table")
-    if table.get("version", VERSION) != VERSION:
-        raise InputError(
-            f"{path} has rules of version {table['version']!r}, but this release reads version "
-            f"{VERSION}; upgrade kernel-identity"
-        )
+    _check_version(table.get("version", VERSION), path)
     check_keys(table, roles(Rules).keys() - {"path"}, str(path))
-    if isinstance(kernels := table.get("kernels"), list):
-        for number, kernel in enumerate(kernels, 1):
-            if isinstance(kernel, dict):
-                check_keys(kernel, roles(Kernel), f"{path}: kernel {number}")
-                if not kernel.get("source"):
-                    raise InputError(f"{path}: kernel {number} has no source")
+    _check_kernels(table.get("kernels", []), path)
     for name in ("versions", "digests", "policies"):
         if isinstance(table.get(name), dict):
             table[name] = dict(_undotted(table[name]))
     try:
         rules = from_json(Rules, table)
     except InputError as error:
-        message = str(error).removeprefix("Rules.").replace("be tuple", "be a list")
-        message = message.replace("be Claim", f"be one of {', '.join(Claim)}")
-        message = message.replace("be Severity", f"be one of {', '.join(Severity)}")
-        raise InputError(f"{path}: {message.replace('be Mapping', 'be a table')}") from None
+        message = str(error).removeprefix("Rules.")
+        for python, toml in _IN_TOML.items():
+            message = message.replace(f"should be {python},", f"should be {toml},")
+        raise InputError(f"{path}: {message}") from None
     _check_pins(rules, path)
     kernels = tuple(_beside(path.parent, kernel) for kernel in rules.kernels)
     return replace(rules, kernels=kernels, path=str(path))
+
+
+def _check_version(version: object, path: Path) -> None:
+    if isinstance(version, dict):
+        raise InputError(f"{path} has a table 'version'; did you mean 'versions'?")
+    if type(version) is int and version != VERSION:
+        raise InputError(
+            f"{path} has rules of version {version}, but this release reads version {VERSION}"
+            + "; upgrade kernel-identity" * (version > VERSION)
+        )
+
+
+def _check_kernels(kernels: object, path: Path) -> None:
+    if not isinstance(kernels, list) or not all(isinstance(kernel, dict) for kernel in kernels):
+        raise InputError(f"{path}: each kernel is a table in double brackets, as in [[kernels]]")
+    for number, kernel in enumerate(kernels, 1):
+        check_keys(kernel, roles(Kernel), f"{path}: kernel {number}")
+        if not kernel.get("source"):
+            raise InputError(f"{path}: kernel {number} has no source")
+        if "\0" in str(kernel["source"]):
+            raise InputError(f"{path}: the source of kernel {number} holds a NUL character")
 
 
 def _undotted(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

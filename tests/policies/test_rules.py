@@ -45,6 +45,16 @@ def test_the_nearest_pyproject_is_found_from_a_folder_below(monkeypatch):
     assert rules.find() == rules.Rules()
 
 
+@pytest.mark.parametrize("name", ["identiy", "Identity", "kernel-identity", "kernel_identity"])
+def test_rules_under_a_misspelt_name_are_not_passed_over(name):
+    others = "[tool.ruff]\n[tool.isort]\n[tool.bandit]\n[tool.azure-identity]\n"
+    write({"pyproject.toml": others})
+    assert rules.find() == rules.Rules()
+    write({"pyproject.toml": f'{others}[tool.{name}.versions]\ntorch = "2"'})
+    with pytest.raises(InputError, match=f"tool.{name}; did you mean tool.identity"):
+        rules.find()
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -56,7 +66,12 @@ def test_the_nearest_pyproject_is_found_from_a_folder_below(monkeypatch):
         ("[[kernels]]\nnames = []", "kernel 1 has no source"),
         ('[[kernels]]\nsource = "k"\noptions = "-G"', "kernels[0].options should be a list"),
         ('[severity]\ndrift = "fatal"', "severity[drift] should be one of error, warning, info"),
-        ("[versions]\ntorch = 2.10", "versions[torch] should be str"),
+        ("[versions]\ntorch = 2.10", "versions[torch] should be text in quotes"),
+        ('[version]\ntorch = "2"', "did you mean 'versions'?"),
+        ('version = "1"', "version should be a whole number"),
+        ('[kernels]\nsource = "k"', "in double brackets"),
+        ('kernels = ["k.cu"]', "in double brackets"),
+        ('[[kernels]]\nsource = "k\\u0000"', "holds a NUL"),
         ('[versions]\ntorch = "latest"', "versions.torch is 'latest'"),
         ('[versions]\ntorch = ""', "versions.torch is ''"),
         ('[digests]\nk.cu = "abc"', "digests.k.cu is 'abc'"),
