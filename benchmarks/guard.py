@@ -23,7 +23,7 @@ def microseconds(function, number=200):
 
 def row(what, value, unit="", limit=None):
     target = "" if limit is None else f"{limit:g} {unit}".strip() + ", missed" * (value > limit)
-    digits = 3 if not unit else 1 if value < 10 else 0
+    digits = (0 if value > 10 else 1) if unit else (1 if value > 2 else 3)
     return what, f"{value:.{digits}f} {unit}".strip(), target
 
 
@@ -78,6 +78,7 @@ def recording(step, watch):
     yield row(f"recording the step's {nodes:,} nodes, as a process's first graph", first.ms, "ms")
     yield row("recording it again, for each 1,000 nodes", once * 1000 / nodes, "ms", 50)
     tenfold = median(record(step, 10, watch=watch).ms for _ in range(3))
+    yield row("each further 1,000 nodes", (tenfold - once) * 1000 / (9 * nodes), "ms", 50)
     yield row(f"10 times the nodes: time / {once:.0f} ms", tenfold / once, limit=10)
     small, large = (peak_bytes(step, times, watch) for times in (1, 10))
     title = f"10 times the nodes: peak Python memory / {small / 1e6:.1f} MB"
@@ -90,7 +91,8 @@ def small_checks():
         with capture() as graph:
             for _ in range(kernels):
                 x.add_(1)
-        yield row(f"check of {kernels:,} PyTorch launches", microseconds(graph.check), "µs", 3)
+        title = f"check with PyTorch's numeric policy, launches: {kernels:,}"
+        yield row(title, microseconds(graph.check), "µs", 3)
 
     stream = Device().create_stream()
     add = identity.compile("__global__ void add(float* a, float* b) { *a += *b; }").load()["add"]
@@ -109,12 +111,12 @@ def step_checks(step, watch):
     def seconds(check, wait):
         torch.cuda.synchronize()
         started = time.perf_counter()
-        for _ in range(10):
+        for _ in range(20):
             check()
             graph.replay()
             wait()
         torch.cuda.synchronize()
-        return (time.perf_counter() - started) / 10
+        return (time.perf_counter() - started) / 20
 
     for remark, wait, limit in [
         ("", tuple, 1.005),

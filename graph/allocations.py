@@ -5,12 +5,15 @@ import contextlib
 import ctypes
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import attrs
 
 from identity.driver import api, call
 from identity.errors import DriverError
+
+_FEW_WORDS = 8  # NumPy takes longer to start than these take to read one by one
 
 
 @attrs.frozen(eq=False)
@@ -83,8 +86,11 @@ def gather(addresses: Sequence[int]) -> Callable[[], object]:
     lowest = min(addresses)
     indices = (numpy.array(addresses) - lowest) // 8
     span: Any = (ctypes.c_uint64 * (int(indices.max()) + 1)).from_address(lowest)
-    # Only the method is kept: most of the span is not mapped, so nothing may ever print it.
-    pick = numpy.frombuffer(span, numpy.uint64).__getitem__
+    # Most of the span is not mapped, so what is kept is nothing that would ever print it.
+    array = numpy.frombuffer(span, numpy.uint64)
+    if len(addresses) <= _FEW_WORDS:
+        return partial(itemgetter(*indices.tolist()), array.data)
+    pick = array.__getitem__
     return lambda: pick(indices).tobytes()
 
 

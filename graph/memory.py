@@ -34,7 +34,7 @@ class Locator:
         self._plain: dict[Region, Allocation] = {}
 
     def __call__(self, address: int) -> Allocation | None:
-        if any(address in span for span in self._owned):
+        if self._owned and any(address in span for span in self._owned):
             return OWN
         at = bisect.bisect(self._regions, (address + 1,))
         region = self._regions[at - 1] if at else None

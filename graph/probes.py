@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 
 from identity import device
 from identity.cache import loading
@@ -20,7 +21,7 @@ def context(selects_device: bool) -> Probe:
     handle = call("cuCtxGetCurrent")
     number, ordinal = int(call("cuCtxGetId", handle)), device.current_ordinal()
     # Not through `call`, which would treble its cost. The null context means the current one.
-    get_number, current = api().cuCtxGetId, api().CUcontext(0)
+    read = partial(api().cuCtxGetId, api().CUcontext(0))
 
     def changes() -> Iterator[Change]:
         try:
@@ -38,7 +39,7 @@ def context(selects_device: bool) -> Probe:
         else:
             yield Change(Cause.CONTEXT, "the context", "is not the one that was captured in")
 
-    return Probe([lambda: int(get_number(current)[1] or 0)], changes)
+    return Probe([read], changes)
 
 
 def stream(captured: int, current: Callable[[], int]) -> Probe:

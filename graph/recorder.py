@@ -188,7 +188,7 @@ class Recorder:
 
     def _find(self, address: int) -> Allocation | None:
         if address not in self._found and _LOWEST <= address < _HIGHEST:
-            own = any(address in span for span in self._allocated)
+            own = self._allocated and any(address in span for span in self._allocated)
             self._found[address] = OWN if own else self._locate(address)
         found = self._found.get(address)
         if address in self._departed and not (found and found.pooled):  # a pool outlives a tensor

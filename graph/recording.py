@@ -12,6 +12,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import product
 
 import attrs
 
@@ -89,8 +90,9 @@ class Recording:
         for pair in survey.named(self._options.watch):
             named.setdefault(id(pair[1]), pair)
         with memory.lock:
-            for name, value in named.values():
-                for address, allocation, owner in filter(None, (a.track(value) for a in adapters)):
+            for adapter, (name, value) in product(adapters, named.values()):
+                if tracked := adapter.track(value):
+                    address, allocation, owner = tracked
                     self._names.setdefault(address, name)
                     note = partial(_note_departure, self._departed, self._stream, allocation)
                     self._ties[allocation] = weakref.ref(owner, note)
