@@ -14,6 +14,12 @@ from identity.records import Difference, diff, replace
 
 _MAX_ALIGNED = 5000  # difflib is quadratic in a graph's repeated layers
 
+_IDENTIFY = (
+    "The driver does not say which code a kernel is. To have that recorded, start the job with "
+    "`identity run`, or call identity.install() before it loads any kernel."
+)
+_OPAQUE = "The driver does not show what such a node does; compare what it runs yourself."
+
 Pairs = list[tuple[Node | None, Node | None]]
 
 
@@ -88,9 +94,24 @@ def changes(graph: str, steps: Sequence[Step]) -> Iterator[Change]:
             yield Change("kernel", subject, spell(example.before), spell(example.after))
         else:
             yield Change("kernel", f"{graph}, {launches} {status}", before, after)
-    if unknown := sum(step.status is Status.UNKNOWN for step in steps):
-        subject = f"{graph}, the code of {count(unknown, 'launch', 'launches')}"
-        yield Change("kernel", subject, "unknown", "unknown", unknown=True)
+    yield from _unknown(graph, [step for step in steps if step.status is Status.UNKNOWN])
+
+
+def _unknown(graph: str, steps: Sequence[Step]) -> Iterator[Change]:
+    pairs = [
+        (a, b) for a, b, *_ in steps if isinstance(a, KernelLaunch) and isinstance(b, KernelLaunch)
+    ]
+    if pairs:
+        launches = count(len(pairs), "launch", "launches")
+        subject = f"{graph}, the code of {launches}, first {brief(pairs[0][0].name, 50)}"
+        before, after = (
+            "known" if all(kernel.code for kernel in side) else "unknown"
+            for side in zip(*pairs, strict=True)
+        )
+        yield Change("kernel", subject, before, after, unknown=True, remedy=_IDENTIFY)
+    if opaque := [step.before.name for step in steps if isinstance(step.before, Other)]:
+        subject = f"{graph}, the work of {count(len(opaque), 'node')}, first {opaque[0]}"
+        yield Change("kernel", subject, "unknown", "unknown", unknown=True, remedy=_OPAQUE)
 
 
 def _briefly(a: str, b: str) -> tuple[str, str]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 
 from identity.records import record
 
@@ -17,9 +18,16 @@ class Change:
     after: str
     matters: bool = True  # whether it can change results
     unknown: bool = False  # a side is not known, so the two cannot be called the same
+    remedy: str = ""  # for what is unknown
 
     def __str__(self) -> str:
+        if self.unknown and self.before == self.after:
+            return f"{self.area} {self.subject}: unknown in both"
         return f"{self.area} {self.subject}: {self.before} -> {self.after}"
+
+
+def remedies(changes: Iterable[Change]) -> list[str]:
+    return list(dict.fromkeys(c.remedy for c in changes if c.matters and c.remedy))
 
 
 def spell(value: object, missing: str = "absent") -> str:

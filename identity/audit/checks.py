@@ -50,7 +50,8 @@ def _driver(runtime: Runtime) -> Iterator[Finding]:
         return
     path = driver.libcuda_path or ""
     version = os.path.basename(path).removeprefix("libcuda.so.")
-    if not release(version) or version == driver.kernel_module:
+    # On Jetson the file is libcuda.so.1.1, whatever the release.
+    if not re.match(r"\d{3}\.", version) or version == driver.kernel_module:
         return
     message = f"libcuda is {version}, but the kernel module is {driver.kernel_module}"
     if "compat" in path and runtime.devices:

@@ -30,6 +30,9 @@ _AREAS = {
 _RANK = list(_AREAS.values())
 _NOT_COMPARED = ("origin", "findings", "reproduced", "size")  # of a source: they follow from a run
 _SUMMARIES = {"policy": "digest", "source": "key", "artifact": "key"}
+_NO_KEY = "A source that does not compile, or cannot be cached, has no key: mend its findings."
+_NO_HASH = "A file that is unreadable, or was replaced once loaded, has no hash: see the findings."
+_OTHER_VIEW = "Only a report from inside a process has these; compare two reports of one kind."
 
 
 @record("identity.report-group")
@@ -64,13 +67,14 @@ def group(reports: Mapping[str, Report]) -> Comparison:
     ranked = sorted(members.items(), key=lambda item: -len(item[1]))
     usual = ranked[0][1]
     reference = reports[usual[0]]
-    groups = tuple(
-        # Compared within itself, the reference group shows what is unknown or cannot matter.
-        Group(tuple(names), identity, compare(reference, reports[names[names is usual]]))
-        if names is not usual or len(ranked) == 1
-        else Group(tuple(names), identity, ())
-        for identity, names in ranked
-    )
+
+    def changes(names: list[str]) -> tuple[Change, ...]:
+        if names is not usual:
+            return compare(reference, reports[names[0]])
+        # Compared within itself, a lone group shows what is unknown or cannot matter.
+        return compare(reference, reports[names[1]]) if len(ranked) == 1 else ()
+
+    groups = tuple(Group(tuple(names), identity, changes(names)) for identity, names in ranked)
     same = not any(change.matters for group in groups for change in group.changes)
     has_majority = len(ranked) > 1 and len(usual) > len(ranked[1][1])
     odd = tuple(name for name in reports if name not in usual) if has_majority else ()
@@ -95,9 +99,8 @@ def _verdict(groups: Sequence[Group], odd: Sequence[str], reference: Report) -> 
 
 
 def _of_fields(a: Report, b: Report) -> Iterator[Change]:
-    both_live = bool(a.runtime.live and b.runtime.live)
     found = []
-    for difference in diff(_comparable(a, both_live), _comparable(b, both_live)):
+    for difference in diff(_comparable(a, b), _comparable(b, a)):
         path = difference.path
         while path[0] in ("runtime", "live"):
             path = path[1:]
@@ -109,10 +112,12 @@ def _of_fields(a: Report, b: Report) -> Iterator[Change]:
             yield _change(difference, values)
 
 
-def _comparable(report: Report, with_live: bool) -> Report:
+def _comparable(report: Report, other: Report) -> Report:
     """Without the circumstances of the audit, and the graphs, which are aligned instead."""
-    live = report.runtime.live
-    runtime = replace(report.runtime, live=replace(live, graphs=()) if with_live else None)
+    live, theirs = report.runtime.live, other.runtime.live
+    runtime = replace(report.runtime, live=live and theirs and replace(live, graphs=()))
+    if live and other.pid and not theirs:  # from outside, no artifact shows, nor its compiler
+        report = replace(report, compilers=())
     return replace(
         report, runtime=runtime, store=None, ledger=None, findings=(), pid=None, created=""
     )
@@ -125,6 +130,8 @@ def _is_implied(
     *parent, field = one.path
     if field == "version" and (content := values.get((*parent, "sha256"))):
         return not content.unknown
+    if field in ("sha256", "manifest", "roots") and (built := values.get((*parent, "artifact"))):
+        return built.unknown  # a compile that failed left no record of what it read
     if len(parent) != 2 or one.unknown or _SUMMARIES.get(_AREAS[parent[0]]) != field:
         return False
     return any(
@@ -137,6 +144,8 @@ def _is_implied(
 
 def _change(one: Difference, values: Mapping[tuple[str, ...], Difference]) -> Change:
     area, *words = one.path
+    if area.endswith("compilers") and words[1:2] == ["parts"]:
+        del words[1]
     missing = "unknown" if one.unknown else "absent"
     before, after = (_spell(side, missing) for side in (one.before, one.after))
     match words:
@@ -150,10 +159,11 @@ def _change(one: Difference, values: Mapping[tuple[str, ...], Difference]) -> Ch
         case [name, "sha256"] if area in ("sources", "artifacts"):
             words = [name, "text"]
         case [*names, "sha256"]:
-            words = [name for name in names if name != "parts"]
+            words = names
             if (version := values.get((*one.path[:-1], "version"))) and not one.unknown:
                 before, after = f"{version.before} ({before})", f"{version.after} ({after})"
-    return Change(_AREAS[area], " ".join(words), before, after, one.matters, one.unknown)
+    remedy = (_NO_KEY if area in ("sources", "artifacts") else _NO_HASH) * one.unknown
+    return Change(_AREAS[area], " ".join(words), before, after, one.matters, one.unknown, remedy)
 
 
 def _spell(value: Any, missing: str) -> str:
@@ -175,7 +185,8 @@ def _of_live(a: Live | None, b: Live | None) -> Iterator[Change]:
             yield from _of_graphs(f"graph {number}", *pair)
     elif a or b:
         before, after = ("seen" if side else "unknown" for side in (a, b))
-        yield Change("process", "policies, artifacts and graphs", before, after, unknown=True)
+        subject = "policies, artifacts and graphs"
+        yield Change("process", subject, before, after, unknown=True, remedy=_OTHER_VIEW)
 
 
 def _of_graphs(name: str, a: Graph | None, b: Graph | None) -> Iterator[Change]:

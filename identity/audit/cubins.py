@@ -18,6 +18,7 @@ from identity.records import record
 
 MAGIC = b"\x7fELF"
 
+_TARGET = "(target)"  # from the header, but listed like a section
 _DEBUG = re.compile(r"(\.nv\.merc)?(\.rela?)?\.(nv_)?debug_|\.nv\.debug")
 # Names and the assembler's command line. From sm_100, ".nv.merc" sections double the others.
 _BOOKKEEPING = re.compile(r"\.(sh)?strtab$|\.symtab_shndx$|\.note\.nv\.tkinfo$")
@@ -39,7 +40,7 @@ class CubinComparison:
 
 
 class _Section(NamedTuple):
-    size: int
+    shown: str
     meaning: object
 
 
@@ -53,8 +54,7 @@ def compare(before: bytes, after: bytes, names: Sequence[object]) -> CubinCompar
         Change(
             "section",
             name,
-            _size(a.get(name)),
-            _size(b.get(name)) + ", other content" * (_size(a.get(name)) == _size(b.get(name))),
+            *_shown(a.get(name), b.get(name)),
             matters=not (_DEBUG.match(name) or _BOOKKEEPING.match(name)),
         )
         for name in differing
@@ -63,7 +63,9 @@ def compare(before: bytes, after: bytes, names: Sequence[object]) -> CubinCompar
     owners = (match[1] for name in serious if (match := _OF_KERNEL.fullmatch(name)))
     kernels = sorted({name for name in owners if f".text.{name}" in a or f".text.{name}" in b})
     only_debug = not serious and any(map(_DEBUG.match, differing))
-    if kernels:
+    if a[_TARGET].shown != b[_TARGET].shown:
+        verdict = f"They are for different targets, {a[_TARGET].shown} and {b[_TARGET].shown}."
+    elif kernels:
         verdict = f"{count(len(kernels), 'kernel differs', 'kernels differ')}: {some(kernels)}."
     elif serious:
         verdict = f"No kernel's code differs, but data or attributes do: {some(serious)}."
@@ -75,8 +77,9 @@ def compare(before: bytes, after: bytes, names: Sequence[object]) -> CubinCompar
     return CubinComparison(False, verdict, only_debug, tuple(kernels), tuple(changes))
 
 
-def _size(section: _Section | None) -> str:
-    return count(section.size, "byte") if section else "absent"
+def _shown(*sections: _Section | None) -> tuple[str, str]:
+    before, after = (section.shown if section else "absent" for section in sections)
+    return before, after + ", other content" * (before == after)
 
 
 def _read(data: bytes, name: object) -> dict[str, _Section]:
@@ -109,17 +112,19 @@ def _sections(elf: Any, data: bytes) -> Iterator[tuple[str, _Section]]:
         if section.name.endswith(".symtab")
     }
     # The top byte of the flags is a section's number; the rest holds the target.
-    yield "(target)", _Section(4, elf["e_flags"] & 0xFFFFFF)
+    flags = elf["e_flags"] & 0xFFFFFF
+    capability = (flags >> 8 if elf["e_ident"]["EI_ABIVERSION"] >= 8 else flags) & 0xFF
+    yield _TARGET, _Section(f"sm_{capability}", flags)
     for number, section in enumerate(sections):
         if number in tables:
             lasting = [symbol for symbol in tables[number] if not _DEBUG.match(symbol[1])]
-            yield section.name, _Section(24 * len(lasting), sorted(lasting))
+            yield section.name, _Section(count(len(lasting), "symbol"), sorted(lasting))
         elif section.name:
             symbols = [symbol[0] for symbol in tables.get(section["sh_link"], ())]
             meaning = _meaning(section.name, content(section), symbols)
-            size = section["sh_size"]
+            size = count(section["sh_size"], "byte")
             if section.name.startswith(".nv.merc.nv.info"):
-                size = 0  # which _VARIES_WITH_LINE_INFO changes
+                size = "present"  # _VARIES_WITH_LINE_INFO changes its size
             yield section.name, _Section(size, (section["sh_flags"], meaning))
 
 

@@ -44,7 +44,14 @@ def from_document(document: Any, name: PathLike) -> Report:
 
 def write(report: Report, path: PathLike) -> None:
     """Save a report, for `read`, `diff` and `audit --against`."""
-    Path(path).write_text(json.dumps(to_document(report), indent=2) + "\n")
+    save(to_document(report), path)
+
+
+def save(document: object, path: PathLike) -> None:
+    try:
+        Path(path).write_text(json.dumps(document, indent=2) + "\n")
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror}") from error
 
 
 def read(path: PathLike) -> Report:

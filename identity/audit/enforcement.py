@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 
 from identity import toolchain
-from identity.audit import environment, verification
-from identity.audit.changes import Change, count, spell
+from identity.audit import environment, mapped, verification
+from identity.audit.changes import Change, count, remedies, spell
 from identity.audit.checks import worst_first
 from identity.audit.model import Report
 from identity.errors import InputError
@@ -17,7 +17,7 @@ from identity.records import replace
 CODES = frozenset(
     """
     analyser-failed analysis-limit artifact-mismatch changed-during-compile compile-failed
-    compiler-missing compiler-newer-than-driver compiler-probe drift driver-mismatch
+    compiler-missing compiler-newer-than-driver compiler-probe drift drift-unknown driver-mismatch
     headers-mismatch ledger-unreadable library-deleted library-duplicated library-modified
     library-replaced library-shadowed library-unreadable manifest-incomplete missing-header
     not-reproducible rebuild-failed rule-broken rule-unchecked store-unsafe store-unwritable
@@ -40,27 +40,39 @@ def validate(rules: Rules) -> None:
 
 
 def enforce(report: Report, rules: Rules) -> Report:
-    """The report, with a finding for each rule that it breaks, and the rules' severities."""
+    """The report as these rules judge it, whatever earlier ones said of a saved report."""
     validate(rules)
     checks = (_versions, _digests, _environment, _policies, _verified)
     broken = [finding for check in checks for finding in check(report, rules)]
     findings = (
         replace(finding, severity=rules.severity.get(finding.code, finding.severity))
-        for finding in (*report.findings, *broken)
+        for finding in (*_without("rule-", report), *broken)
     )
     return replace(report, findings=worst_first(findings))
 
 
 def with_drift(report: Report, changes: Sequence[Change], baseline: str) -> Report:
-    lines = [str(change) for change in changes if change.matters]
-    if not lines:
-        return report
-    more = [f"and {len(lines) - _DRIFT_SHOWN} more"] * (len(lines) > _DRIFT_SHOWN)
-    headline = f"{count(len(lines), 'difference')} from this report can change results:"
-    message = "\n".join([headline, *lines[:_DRIFT_SHOWN], *more])
-    remedy = "If that is meant, save a new report with -o."
-    drift = Finding("drift", message, baseline, None, Severity.ERROR, remedy)
-    return replace(report, findings=worst_first([drift, *report.findings]))
+    """The report, with findings for these changes in place of any from an earlier comparison."""
+
+    def finding(code: str, headline: str, listed: Sequence[Change], remedy: str) -> Finding:
+        more = [f"and {len(listed) - _DRIFT_SHOWN} more"] * (len(listed) > _DRIFT_SHOWN)
+        message = "\n".join([headline, *map(str, listed[:_DRIFT_SHOWN]), *more])
+        return Finding(code, message, baseline, None, Severity.ERROR, remedy)
+
+    found = []
+    if known := [change for change in changes if change.matters and not change.unknown]:
+        headline = f"{count(len(known), 'difference')} from this report can change results:"
+        found += [finding("drift", headline, known, "If that is meant, save a new report with -o.")]
+    if unknown := [change for change in changes if change.matters and change.unknown]:
+        headline = "what is unknown cannot be called the same as in this report:"
+        accept = 'To accept that, set drift-unknown = "warning" under [severity] in the rules.'
+        remedy = "\n".join([*remedies(unknown), accept])
+        found += [finding("drift-unknown", headline, unknown, remedy)]
+    return replace(report, findings=worst_first([*found, *_without("drift", report)]))
+
+
+def _without(prefix: str, report: Report) -> list[Finding]:
+    return [finding for finding in report.findings if not finding.code.startswith(prefix)]
 
 
 def _broken(message: str, rules: Rules) -> Finding:
@@ -74,7 +86,7 @@ def _unchecked(what: str, rules: Rules, remedy: str) -> Finding:
 
 def _absent(name: str, known: Values, report: Report, rules: Rules) -> Finding:
     """One file of rules serves every audit, though none of them sees everything."""
-    if name.startswith("lib") and report.pid is None:
+    if mapped.is_cudas(name) and report.pid is None:
         return _unchecked(f"the pin of {name}", rules, "Audit a running job, with --pid.")
     listed = {os.path.basename(kernel.source) for kernel in rules.kernels}
     if {name, name.rpartition(" ")[0]} & listed or (name in toolchain.NAMES and report.pid):
@@ -93,7 +105,7 @@ def _versions(report: Report, rules: Rules) -> Iterator[Finding]:
     runtime, compilers = report.runtime, report.compilers + report.other_compilers
     pairs = [
         *((compiler.name, compiler.version.partition(" ")[0]) for compiler in compilers),
-        *((library.name, library.version) for library in runtime.libraries),
+        *((library.name, library.version) for library in runtime.libraries + runtime.helpers),
         *runtime.frameworks.items(),
         ("python", runtime.host.python),
     ]
@@ -116,10 +128,11 @@ def _satisfies(version: str, pin: str) -> bool:
 
 
 def _digests(report: Report, rules: Rules) -> Iterator[Finding]:
+    libraries = report.runtime.libraries + report.runtime.helpers
     known = _by_name(
         [
             ("identity", report.digest),
-            *((library.name, library.sha256) for library in report.runtime.libraries),
+            *((library.name, library.sha256) for library in libraries),
             *((part.name, part.sha256) for compiler in report.compilers for part in compiler.parts),
             *((source.name, source.artifact) for source in report.built),
             *((f"{source.name} {source.arch}", source.artifact) for source in report.built),

@@ -7,6 +7,7 @@ from typing import Any
 
 from identity import device, policies
 from identity.audit import gather
+from identity.audit.changes import count
 from identity.audit.model import Library, Runtime
 from identity.cache import outcomes
 from identity.errors import InputError
@@ -53,9 +54,7 @@ def of_this_process(
 def of_runtime(runtime: Runtime, devices: Iterable[device.Device]) -> Named:
     copies: dict[str, list[Library]] = defaultdict(list)
     for library in runtime.libraries:
-        # The driver loads its own helpers as it needs them, so a rank that compiled has more of
-        # them than one that hit the cache. The driver's identity stands for them all.
-        if library.name != "libcuda" and not library.name.startswith("libnvidia-"):
+        if library.name != "libcuda":  # which is part of the driver
             copies[library.name].append(library)
     for name, found in copies.items():
         shown = " and ".join(sorted({copy.version or "of no known version" for copy in found}))
@@ -83,12 +82,12 @@ def _record_of(policy: str, ordinal: int | None) -> object:
 def _launches(title: str, launch_set: LaunchSet) -> Named:
     if not isinstance(launch_set, LaunchSet):
         raise InputError(f"{title} is a {type(launch_set).__name__}; pass graph.launches")
-    yield title, Fact(launch_set.digest, f"{len(launch_set)} nodes")
+    yield title, Fact(launch_set.digest, count(len(launch_set), "node"))
     by_name = defaultdict(list)
     for kernel in launch_set.kernels:
         by_name[brief(kernel.symbol, _WIDTH)].append(kernel)
     for name, kernels in by_name.items():
-        yield f"{title} {name}", _fact(kernels, f"{len(kernels)} times")
+        yield f"{title} {name}", _fact(kernels, count(len(kernels), "launch", "launches"))
 
 
 def _named(given: Mapping[str, Any], argument: str) -> Iterable[tuple[str, Any]]:

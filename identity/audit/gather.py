@@ -1,12 +1,11 @@
 """Making a report."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from itertools import filterfalse
 
-from identity import toolchain
 from identity.audit import (
     checks,
     environment,
@@ -18,12 +17,13 @@ from identity.audit import (
     sources,
     verification,
 )
-from identity.audit.model import Host, Live, Report, Runtime, Source, StoreHealth
+from identity.audit.model import Graph, Host, Live, Report, Runtime, Source, StoreHealth
 from identity.cache import store as stores
 from identity.cache import tally
 from identity.errors import ToolchainError
 from identity.findings import Finding
 from identity.records import replace
+from identity.toolchain.job import Compiler
 
 
 def report(pid: int | None = None) -> Report:
@@ -31,11 +31,19 @@ def report(pid: int | None = None) -> Report:
 
     It loads no compiler, imports no framework and does not initialise CUDA.
     """
-    live = inside.live() if pid is None else None
-    subject = process.this() if pid is None else process.other(pid)
+    return from_inside() if pid is None else _of_process(process.other(pid), None)
+
+
+def from_inside(graphs: Iterable[Graph] | None = None) -> Report:
+    """With `graphs` in place of those that are alive, for a caller that has seen them all."""
+    live = inside.live(graphs)  # first: a policy may load libraries
+    return _of_process(process.this(), live)
+
+
+def _of_process(subject: process.Process, live: Live | None) -> Report:
     runtime, findings = _observe(subject, hardware.seen_by(subject), live)
     draft = Report(runtime, compilers=inside.compilers() if live else (), pid=subject.pid)
-    return _finish(draft, findings, with_store=pid is None)
+    return _finish(draft, findings, with_store=live is not None)
 
 
 def runtime() -> Runtime:
@@ -56,7 +64,7 @@ def of_machine(
         others = pool.submit(lambda: tuple(sources.others(wanted, hashes)))
         gpus = hardware.here()
     try:
-        tools = {name: toolchain.select(name, hashes) for name in wanted}
+        tools = {name: sources.toolchain_for(name, hashes) for name in wanted}
     except ToolchainError as error:
         if builds:
             raise
@@ -65,12 +73,17 @@ def of_machine(
     # Before any compile: a miss may map libraries that a hit does not.
     runtime, observed = _observe(process.this(), gpus, None)
 
+    # With IDENTITY_NO_COMPILER only those of the imported artifacts count.
+    compilers: list[Compiler | None] = [t.compiler for t in tools.values() if t.compiler.parts]
+
     def audit(build: sources.Build) -> Source:
         chosen = tools[build["compiler"]]
         if not gpus.devices:
             build, note = sources.with_target(build, chosen)
             findings.extend(filter(None, [note]))
-        return then(build, sources.audit(build, chosen))
+        source, made_by = sources.audit(build, chosen)
+        compilers.append(made_by)
+        return then(build, source)
 
     audited = sources.in_parallel(audit, builds)
     findings.sort(key=str)
@@ -78,7 +91,7 @@ def of_machine(
         findings += sources.header_mismatches(chosen.compiler, chosen.include_dirs)
     draft = Report(
         runtime,
-        compilers=tuple(chosen.compiler for chosen in tools.values()),
+        compilers=sources.distinct(compilers),
         sources=audited,
         other_compilers=others.result(),
     )

@@ -5,25 +5,27 @@ A module that the program has not imported holds nothing, and stays unimported.
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 from identity import policies
 from identity.audit import sources
 from identity.audit.model import Graph, Live
 from identity.cache import Artifact
-from identity.records import digest, from_json, to_json
+from identity.records import from_json, to_json
 from identity.toolchain.job import Compiler
 
 
-def live() -> Live:
-    artifacts = (sources.describe(a, os.path.join(*a.roots[:1], a.name)) for a in _loaded())
-    return Live(policies.live(), sources.in_order(artifacts), tuple(_graphs()))
+def live(graphs: Iterable[Graph] | None = None) -> Live:
+    """With `graphs` in place of those that are alive, if it is given."""
+    artifacts = [sources.describe(a, os.path.join(*a.roots[:1], a.name)) for a in _loaded()]
+    artifacts += [sources.describe(a, a.name) for a in _loaded_by_cupy()]  # from no folder
+    graphs = _guarded() if graphs is None else graphs
+    return Live(policies.live(), sources.in_order(artifacts), tuple(map(_as_saved, graphs)))
 
 
 def compilers() -> tuple[Compiler, ...]:
     """Those that made the loaded artifacts."""
-    used = {digest(a.compiler): a.compiler for a in _loaded() if a.compiler}
-    return tuple(sorted(used.values(), key=lambda compiler: (compiler.name, digest(compiler))))
+    return sources.distinct(a.compiler for a in (*_loaded(), *_loaded_by_cupy()))
 
 
 def _loaded() -> list[Artifact]:
@@ -35,15 +37,20 @@ def _loaded() -> list[Artifact]:
     return list({(m.artifact.name, m.artifact.identity): m.artifact for m in modules()}.values())
 
 
-def _graphs() -> Iterator[Graph]:
+def _loaded_by_cupy() -> list[Artifact]:
+    integration = sys.modules.get("identity.integrations.cupy_modules")
+    return integration.artifacts() if integration else []
+
+
+def _guarded() -> list[Graph]:
     if "identity.graph" not in sys.modules:
-        return
+        return []
     from identity import graph
 
-    for guard in graph.live():
-        launches = guard.launches
-        values = (argument.value for kernel in launches.kernels for argument in kernel.arguments)
-        # JSON keeps no sign or payload of a NaN, and a saved report must keep its digest.
-        if any(value != value for value in values):
-            launches = from_json(graph.LaunchSet, to_json(launches))
-        yield Graph(launches, guard.place)
+    return [Graph(guard.launches, guard.place) for guard in graph.live()]
+
+
+def _as_saved(graph: Graph) -> Graph:
+    """JSON keeps no sign or payload of a NaN, and a saved report must keep its digest."""
+    values = (argument.value for kernel in graph.launches.kernels for argument in kernel.arguments)
+    return from_json(Graph, to_json(graph)) if any(value != value for value in values) else graph

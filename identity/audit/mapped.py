@@ -29,14 +29,14 @@ def survey(
     process: Process, packages: Packages, hashes: FileHashes
 ) -> tuple[tuple[Library, ...], list[Finding]]:
     names = ((file, _FILE.fullmatch(_file_name(process, file))) for file in process.mapped)
-    files = [(file, name) for file, name in names if name and _CUDA.match(name["name"])]
+    files = [(file, name) for file, name in names if name and is_cudas(name["name"])]
     with ThreadPoolExecutor() as pool:  # a PyTorch job maps gigabytes
         contents = list(pool.map(lambda pair: _content(process, pair[0], hashes), files))
 
     found, findings = [], list[Finding]()
     for (file, name), sha256 in zip(files, contents, strict=True):
         # What is at the path now says nothing about a file that was replaced.
-        owner = None if file.deleted else packages.owner(file.path)
+        owner = None if file.deleted else packages.owner(file.path, sha256)
         version = _version(name["version"], owner)
         library = Library(name["name"], sha256, version, owner and owner.package, file.path)
         found.append(library)
@@ -47,6 +47,11 @@ def survey(
             findings += _shadowing(library, list(packages.installed(soname)), packages)
     found.sort(key=lambda library: (library.name, library.sha256 or "", library.path))
     return tuple(found), [*findings, *_duplicates(found)]
+
+
+def is_cudas(name: str) -> bool:
+    """Whether a library of that name, such as "libnccl", would be in a report."""
+    return bool(_CUDA.match(name))
 
 
 def is_helper(library: Library) -> bool:
@@ -73,6 +78,8 @@ def _file_name(process: Process, file: Mapped) -> str:
 
 
 def _content(process: Process, file: Mapped, hashes: FileHashes) -> str | None:
+    if _was_overwritten(process, file):  # the process holds some of each content
+        return None
     for root in dict.fromkeys((process.root, "")):
         if not file.deleted and (
             sha256 := content_of(file._replace(path=root + file.path), hashes)
@@ -92,28 +99,29 @@ def _version(in_name: str | None, owner: Owner | None) -> str | None:
 
 
 def _changed(process: Process, file: Mapped, library: Library) -> Iterator[Finding]:
-    path = process.root + file.path
-    if file.deleted and os.path.exists(path):
+    if file.deleted and os.path.exists(process.root + file.path):
         message = f"{library.name} was replaced after the process loaded it"
         yield Finding("library-replaced", message, file.path, None, Severity.ERROR, _RESTART)
     elif file.deleted or _was_kept_by_nfs(file):
         message = f"{library.name} was deleted after the process loaded it"
         yield Finding("library-deleted", message, file.path, None, Severity.ERROR, _RESTART)
-    elif library.sha256 is None:
-        message = f"{library.name} cannot be read, so its identity is unknown"
-        yield Finding("library-unreadable", message, file.path, remedy="Run as the process's user.")
-    elif _was_overwritten(path, process.started):
+    elif _was_overwritten(process, file):
         message = f"{library.name} was overwritten in place while the process ran"
         yield Finding("library-replaced", message, file.path, None, Severity.ERROR, _RESTART)
+    elif library.sha256 is None:
+        message = f"{library.name} cannot be read, so its identity is unknown"
+        remedy = "Make it readable, or audit as root."
+        yield Finding("library-unreadable", message, file.path, remedy=remedy)
 
 
-def _was_overwritten(path: str, started: float) -> bool:
+def _was_overwritten(process: Process, file: Mapped) -> bool:
     """Written since the start, yet not newly installed, which would have marked its folder."""
+    path = process.root + file.path
     try:
-        file, folder = os.stat(path), os.stat(os.path.dirname(path))
+        now, folder = os.stat(path), os.stat(os.path.dirname(path))
     except OSError:
         return False
-    return folder.st_ctime < started < min(file.st_mtime, file.st_ctime) - 0.02  # a clock tick
+    return folder.st_ctime < process.started < min(now.st_mtime, now.st_ctime) - 0.02  # a tick
 
 
 def _not_as_installed(library: Library, owner: Owner | None) -> Iterator[Finding]:

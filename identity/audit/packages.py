@@ -42,8 +42,14 @@ class Packages:
                     found.setdefault(wheel.package, wheel.version)
         return dict(sorted(found.items()))
 
-    def owner(self, path: str) -> Owner | None:
-        return self._by_pip(path) or self._by_conda(path) or self._by_dpkg(path)
+    def owner(self, path: str, sha256: str | None = None) -> Owner | None:
+        """Of wheels that wrote one path, as nvidia-nccl-cu12 and -cu13 do: that of `sha256`."""
+        first = None
+        for wheel in self._by_pip(path):
+            if sha256 in (None, wheel.sha256):
+                return wheel
+            first = first or wheel
+        return first or self._by_conda(path) or self._by_dpkg(path)
 
     def installed(self, soname: str) -> Iterator[str]:
         """The files of that name that NVIDIA's wheels have put where the process looks."""
@@ -52,17 +58,16 @@ class Packages:
                 if os.path.isfile(self._root + (path := f"{site}/nvidia/{wheel}/lib/{soname}")):
                     yield path
 
-    def _by_pip(self, path: str) -> Owner | None:
+    def _by_pip(self, path: str) -> Iterator[Owner]:
         if not (site := site_of(path)):
-            return None
+            return
         name = path.removeprefix(f"{site}/")
         line = re.compile(rf"{re.escape(name)},(?:sha256=([\w-]{{43}}))?")
         likely_first = sorted(self._wheels(site), key=lambda wheel: wheel[0][:4] != name[:4])
         for folder, wheel in likely_first:
             if match := line.search(self._read(f"{site}/{folder}/RECORD")):
                 sha256 = match[1] and base64.urlsafe_b64decode(match[1] + "=").hex()
-                return wheel._replace(sha256=sha256)
-        return None
+                yield wheel._replace(sha256=sha256)
 
     def _by_conda(self, path: str) -> Owner | None:
         for prefix in Path(path).parents:

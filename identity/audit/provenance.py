@@ -22,7 +22,7 @@ REPORT = "urn:kernel-identity:report:v1"
 
 
 @record("identity.signature-check")
-class Verification:
+class SignatureCheck:
     verified: bool
     signer: str | None  # the key's id, if it made a signature
     problems: tuple[str, ...]
@@ -59,24 +59,24 @@ def statement(report: Report) -> dict[str, Any]:
 
 def verify(
     envelope: signing.Envelope, key: Ed25519PublicKey, files: Mapping[str, str]
-) -> Verification:
+) -> SignatureCheck:
     """`files` maps names to their SHA-256. No payload is parsed before its signature holds."""
     signer = signing.key_id(key)
     if not envelope.is_from(key):
         problem = f"it is not signed by the key {signer:.12}, or was changed after signing"
-        return Verification(False, None, (problem,), {})
+        return SignatureCheck(False, None, (problem,), {})
     if envelope.payload_type != PAYLOAD_TYPE:
         problem = f"its payload type is {envelope.payload_type!r:.80}, not {PAYLOAD_TYPE}"
-        return Verification(False, signer, (problem,), {})
+        return SignatureCheck(False, signer, (problem,), {})
     if (subjects := _subjects(envelope.payload)) is None:
-        return Verification(False, signer, ("its payload is not an in-toto v1 statement",), {})
+        return SignatureCheck(False, signer, ("its payload is not an in-toto v1 statement",), {})
     problems = tuple(
         f"{name} (sha256 {sha256:.12}) is not among its subjects"
         for name, sha256 in files.items()
         if sha256 not in subjects
     )
     matched = {name: subjects[sha256] for name, sha256 in files.items() if sha256 in subjects}
-    return Verification(not problems, signer, problems, matched)
+    return SignatureCheck(not problems, signer, problems, matched)
 
 
 def report_in(envelope: Any, name: object) -> Any:

@@ -12,8 +12,10 @@ from identity.audit import child
 from identity.audit.model import Source
 from identity.audit.sources import Build
 from identity.errors import IdentityError
+from identity.files import FileHashes
 from identity.findings import Finding, Severity
 from identity.records import replace
+from identity.toolchain import nvcc
 
 _ZONE, _DIRECTORY = "time zone", "directory"
 _REMEDIES = {
@@ -73,8 +75,9 @@ def _let_the_clock_tick() -> None:
 
 def _build(build: Build, variations: Collection[str]) -> str:
     environment = {**os.environ, "CUDA_CACHE_DISABLE": "1", "CCACHE_DISABLE": "1"}
+    zone = None
     if _ZONE in variations:  # over a day away, so that the date differs too
-        environment["TZ"] = "FAR+24:30" if time.localtime().tm_gmtoff > 0 else "FAR-24:30"
+        zone = environment["TZ"] = "FAR+24:30" if time.localtime().tm_gmtoff > 0 else "FAR-24:30"
     paths = [os.fspath(path) for path in (build["source"], *build["include_dirs"])]
     with tempfile.TemporaryDirectory(prefix="identity-rebuild-") as scratch:
         directory = None
@@ -86,7 +89,12 @@ def _build(build: Build, variations: Collection[str]) -> str:
         timeout = settings.seconds("IDENTITY_REBUILD_TIMEOUT", 1800)
         return str(
             child.call(
-                _compile, keywords, environment=environment, directory=directory, timeout=timeout
+                _compile,
+                keywords,
+                zone,
+                environment=environment,
+                directory=directory,
+                timeout=timeout,
             )
         )
 
@@ -103,5 +111,7 @@ def _mirror(directory: Path, top: Path) -> str:
     return str(moved)
 
 
-def _compile(keywords: Build) -> str:
+def _compile(keywords: Build, zone: str | None) -> str:
+    if zone and keywords["compiler"] == "nvcc":  # which is handed only the variables that it names
+        nvcc.open_toolchain(FileHashes()).environment["TZ"] = zone
     return cache.compile(Path(keywords.pop("source")), **keywords, cache=False, strict=False).digest

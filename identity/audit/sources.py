@@ -7,14 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from os import sched_getaffinity
 from typing import Any
 
-from identity import cache, toolchain
+from identity import cache, settings, toolchain
 from identity.artifacts import Kind
 from identity.audit.checks import release
 from identity.audit.model import Source
 from identity.errors import CompileError, IdentityWarning, ToolchainError
 from identity.files import FileHashes
 from identity.findings import Finding, Severity
-from identity.records import replace
+from identity.records import digest, replace
 from identity.toolchain import discovery, target
 from identity.toolchain.job import Compiler, Toolchain
 from identity.toolchain.options import take
@@ -30,6 +30,15 @@ def others(used: Iterable[str], hashes: FileHashes) -> Iterator[Compiler]:
         if name not in used:
             with contextlib.suppress(ToolchainError):
                 yield toolchain.select(name, hashes).compiler
+
+
+def toolchain_for(name: str, hashes: FileHashes) -> Toolchain:
+    """What `compile` would use."""
+    if settings.flag("IDENTITY_NO_COMPILER"):
+        from identity.cache.imported import Absent
+
+        return Absent(name, None)
+    return toolchain.select(name, hashes)
 
 
 def with_target(build: Build, tools: Toolchain) -> tuple[Build, Finding | None]:
@@ -53,7 +62,8 @@ def in_parallel(work: Callable[[Build], Source], builds: Sequence[Build]) -> tup
             pool.shutdown(cancel_futures=True)
 
 
-def audit(build: Build, tools: Toolchain) -> Source:
+def audit(build: Build, tools: Toolchain) -> tuple[Source, Compiler | None]:
+    """With the compiler that made its artifact, which may have been another machine's."""
     path = build["source"]
     try:
         artifact = cache.compile(**build, strict=False)
@@ -66,9 +76,9 @@ def audit(build: Build, tools: Toolchain) -> Source:
             tools, named[0] if named else build["arch"], Kind(build["kind"])
         )
         asked = (build["compiler"], tuple(build["options"]), tuple(build["names"]))
-        return Source(path.name, arch, kind, *asked, path=str(path), findings=(failure,))
+        return Source(path.name, arch, kind, *asked, path=str(path), findings=(failure,)), None
 
-    return describe(artifact, str(path))
+    return describe(artifact, str(path)), artifact.compiler
 
 
 def describe(artifact: cache.Artifact, path: str) -> Source:
@@ -101,10 +111,14 @@ def describe(artifact: cache.Artifact, path: str) -> Source:
 
 
 def in_order(sources: Iterable[Source]) -> tuple[Source, ...]:
-    """An order that depends neither on paths nor on who came first."""
-    return tuple(
-        sorted(sources, key=lambda s: (s.name, s.arch, s.kind, s.options, s.names, s.key or ""))
-    )
+    """Each once, in an order that depends neither on paths nor on who came first."""
+    found = {(s.name, s.arch, s.kind, s.options, s.names, digest(s), s.path): s for s in sources}
+    return tuple(found[place] for place in sorted(found))
+
+
+def distinct(compilers: Iterable[Compiler | None]) -> tuple[Compiler, ...]:
+    found = {(compiler.name, digest(compiler)): compiler for compiler in compilers if compiler}
+    return tuple(found[place] for place in sorted(found))
 
 
 def header_mismatches(compiler: Compiler, folders: Iterable[str]) -> Iterator[Finding]:

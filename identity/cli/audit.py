@@ -1,19 +1,19 @@
 """`identity audit`"""
 
 import contextlib
-import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from identity.audit import comparison, document, enforcement, gather
 from identity.audit.model import Report, Source
 from identity.audit.sources import Build
 from identity.cli import flags
-from identity.cli.outputs import check_outputs
+from identity.cli.outputs import check_outputs, spare_other_files
 from identity.cli.terminal import print_json, say
 from identity.cli.views.text import show_report
 from identity.policies import rules as project
@@ -53,6 +53,8 @@ def command(
     """
     if sum(map(bool, (sources or rebuild, pid, saved))) > 1:
         raise click.UsageError("Give only one of SOURCE or --rebuild, --pid and --from.")
+    if (pid or saved) and _typed(*build, "defines"):
+        raise click.UsageError("With --pid or --from nothing is compiled; leave out how to.")
     if key_file and not (output or as_json):
         raise click.UsageError("--sign needs -o or --json, to put the signed report somewhere.")
 
@@ -64,6 +66,7 @@ def command(
         raise click.UsageError("--rebuild needs a SOURCE, or rules that list kernels.")
     inputs = [*(each["source"] for each in builds), saved, rules.path, against, key_file]
     check_outputs([output, html], inputs)
+    spare_other_files(report=output, page=html)
     baseline = document.read(against) if against else None
     to_document = _signer(key_file) if key_file else document.to_document
 
@@ -77,11 +80,14 @@ def command(
     else:
         report = gather.of_machine(compiler=build["compiler"])
     changes = comparison.compare(baseline, report) if baseline else ()
-    report = enforcement.enforce(enforcement.with_drift(report, changes, str(against)), rules)
+    if baseline:
+        report = enforcement.with_drift(report, changes, str(against))
+    if rules.path:
+        report = enforcement.enforce(report, rules)
 
     answer = to_document(report) if output or as_json else None
     if output:
-        output.write_text(json.dumps(answer, indent=2) + "\n")
+        document.save(answer, output)
     if html:
         from identity.cli.views import page
 
@@ -97,12 +103,20 @@ def command(
 
 
 def _listed(rules: project.Rules, given: Build) -> Sequence[Build]:
-    """The project's kernels. --arch replaces their targets; -I, -D and --option add to theirs."""
+    """The project's kernels. Flags that can be repeated add to theirs, and the others replace."""
+    replaced = {name: given[name] for name in _typed("kind", "compiler")}
     return [
-        build | {name: (*build[name], *given[name]) for name in ("include_dirs", "options")}
+        build
+        | replaced
+        | {name: (*build[name], *given[name]) for name in ("include_dirs", "options", "names")}
         for kernel in rules.kernels
         for build in kernel.builds([given["arch"]] if given["arch"] else ())
     ]
+
+
+def _typed(*parameters: str) -> list[str]:
+    source = click.get_current_context().get_parameter_source
+    return [name for name in parameters if source(name) is ParameterSource.COMMANDLINE]
 
 
 def _signer(key_file: Path) -> Callable[[Report], dict[str, Any]]:

@@ -6,7 +6,7 @@ import click
 
 from identity.audit import comparison, cubins, document
 from identity.cli import flags
-from identity.cli.outputs import check_outputs
+from identity.cli.outputs import check_outputs, spare_other_files
 from identity.cli.terminal import print_json, print_table, say
 from identity.cli.views import layout, page
 from identity.cli.views.text import heading, show_differences
@@ -27,6 +27,7 @@ def command(files: tuple[Path, ...], as_json: bool, html: Path | None) -> None:
     if len(files) < 2:
         raise click.UsageError("Give two files or more.")
     check_outputs([html], files)
+    spare_other_files(page=html)
     contents: dict[str, bytes] = {}
     for position, path in enumerate(files, 1):
         contents[f"{path} ({position})" if str(path) in contents else str(path)] = (

@@ -14,4 +14,15 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | str | 
             raise InputError(f"{output} is also an input or another output; choose another name")
         if not output.parent.is_dir():
             raise InputError(f"{output} cannot be written: there is no folder {output.parent}")
+        if not os.access(output if output.exists() else output.parent, os.W_OK):
+            raise InputError(f"{output} cannot be written: permission denied; choose another name")
         taken.add(os.path.realpath(output))
+
+
+def spare_other_files(*, report: Path | None = None, page: Path | None = None) -> None:
+    """`audit -o *.cu` and `diff --html *.json` are easy slips."""
+    for output, what, beginning in ((report, "report", b"{"), (page, "page", b"<")):
+        if output and output.is_file():
+            with open(output, "rb") as file:
+                if file.read(1) not in (b"", beginning):
+                    raise InputError(f"{output} exists and is not a {what}; choose another name")

@@ -55,9 +55,9 @@ def test_the_odd_rank_is_named_with_what_differs(odd, line):
 
 def test_places_serial_numbers_and_the_drivers_helpers_may_differ():
     helper = replace(NCCL, name="libnvidia-ml")
-    libraries = (replace(NCCL, path="/other/libnccl.so.2", version="2"), helper)
+    libraries = (replace(NCCL, path="/other/libnccl.so.2", version="2"),)
     devices = (replace(H100, uuid="GPU-2"), replace(H100, uuid="GPU-3"))
-    assert lines(replace(USUAL, libraries=libraries, devices=devices)) == []
+    assert lines(replace(USUAL, libraries=libraries, helpers=(helper,), devices=devices)) == []
 
 
 def test_a_thousand_ranks_give_a_short_line():
@@ -143,7 +143,7 @@ def test_four_gloo_ranks_agree_by_digest_or_all_raise_the_same_error(tmp_path, m
     assert len(said["same"]) == len(said["ignored"]) == 64, said
     assert said["bytes sent"] == [32]
     assert f"{last}: value tiles[(128, 64)] 64, 3 others: 32" in said["value"]
-    assert f"{last}: launches step gemm 1 times (" in said["launches"]
+    assert f"{last}: launches step gemm 1 launch (" in said["launches"]
     assert f"{last}: no identity, because value x: a object cannot" in said["failure"]
     assert f"{last}: policy torch.cudnn_benchmark True, 3 others: False" in said["policy"]
     assert f"{last}: artifact tail.cu " in said["artifact"]

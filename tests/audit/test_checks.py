@@ -33,6 +33,10 @@ def test_a_sound_machine_has_no_finding():
     assert found(recorded("machine")) == found(recorded("outside")) == []
 
 
+def test_a_libcuda_whose_name_holds_no_release_is_no_mismatch():
+    assert found(with_driver(recorded("machine"), libcuda_path="/tegra/libcuda.so.1.1")) == []
+
+
 def test_a_kernel_module_and_libcuda_that_disagree_are_an_error_unless_meant():
     machine = recorded("machine")
     assert found(with_driver(machine, kernel_module="575.57.08")) == [("driver-mismatch", "error")]
@@ -101,6 +105,7 @@ def test_rules_that_hold_add_nothing(workdir):
             'versions.torhc = "2"',
             "torhc is pinned, but is not in this report; did you mean 'torch'?",
         ),
+        ('versions.libcupti = "12.*"', "libcupti is 13.0.85"),
         (f'digests.libcublas = "{"0" * 64}"', "but the rule is 0000"),
         (f'digests.scale.cu = "{"0" * 64}"', "scale.cu is "),
         ('environment.CUBLAS_WORKSPACE_CONFIG = ":4096:8"', "is unset, but must be :4096:8"),
@@ -119,6 +124,11 @@ def test_a_broken_rule_is_an_error_that_says_what_is_there(workdir, text, messag
 def test_a_rule_that_an_audit_cannot_see_is_not_passed_in_silence(workdir, text):
     [finding] = broken(text, recorded("machine"))
     assert re.match("warning: .* cannot be checked", finding)
+
+
+def test_a_misspelt_library_is_an_error_even_where_none_is_loaded(workdir):
+    [finding] = broken('versions.libncl = "2.*"', recorded("machine"))
+    assert finding.startswith("error: libncl is pinned")
 
 
 @pytest.mark.parametrize(

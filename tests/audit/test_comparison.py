@@ -75,13 +75,14 @@ def test_unknown_code_is_never_the_same_even_as_itself(count):
         result = comparison.group({str(n): report for n in range(count)})
         assert not result.same
         assert "cannot be called the same" in result.verdict
+        assert all(change.remedy for change in result.groups[0].changes)
 
 
 def test_a_view_from_outside_says_what_it_could_not_compare():
     outside = recorded("outside")
     assert "were not compared" in comparison.group({"a": outside, "b": outside}).verdict
-    [change] = [c for c in audit.compare(outside, recorded("fp32")) if c.area == "process"]
-    assert change.unknown
+    [change] = audit.compare(outside, recorded("fp32"))  # two views of one process
+    assert (change.area, change.unknown) == ("process", True)
 
 
 def test_an_inserted_launch_does_not_make_those_after_it_differ():

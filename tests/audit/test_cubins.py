@@ -70,6 +70,11 @@ def test_the_names_that_nvcc_gives_to_statics_are_no_difference():
     assert compare(*built).only_debug
 
 
+@pytest.mark.parametrize("arch", ["sm_80", "sm_100"])
+def test_other_targets_are_named(arch):
+    assert compare(cubin(), cubin(arch=arch)).verdict.endswith(f"targets, sm_90 and {arch}.")
+
+
 def test_a_debug_build_is_other_code():
     assert not compare(cubin(), cubin("-G")).only_debug
 

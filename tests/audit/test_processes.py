@@ -4,22 +4,26 @@ import base64
 import contextlib
 import hashlib
 import json
+import math
 import os
 import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgpack._cmsgpack
 import pytest
 
 from identity import audit, toolchain
-from identity.audit import document
+from identity.audit import document, gather
 from identity.errors import InputError
 from identity.files import FileHashes
-from tests.audit.support import codes, run
-from tests.support import finish, start
+from identity.graph.launches import Argument, LaunchSet
+from identity.records import replace
+from tests.audit.support import codes, recorded, run
+from tests.support import build, finish, start, write
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -45,15 +49,11 @@ def sha256(path):
     return hashlib.sha256(Path(path).read_bytes()).hexdigest()
 
 
-def wheel():
-    path = library(f"{SITE}/{IN_WHEEL}")
+def wheel(name="nvidia_cublas-13.1.0.3", flavour=b""):
+    path = library(f"{SITE}/{IN_WHEEL}", flavour)
     noted = base64.urlsafe_b64encode(bytes.fromhex(sha256(path))).decode().rstrip("=")
-    for name, text in {
-        "nvidia_cublas-13.1.0.3": f"{IN_WHEEL},sha256={noted},1",
-        "torch-2.11.0": "",
-    }.items():
-        Path(f"{SITE}/{name}.dist-info").mkdir()
-        Path(f"{SITE}/{name}.dist-info/RECORD").write_text(text)
+    records = {name: f"{IN_WHEEL},sha256={noted},1", "torch-2.11.0": ""}
+    write({f"{SITE}/{package}.dist-info/RECORD": text for package, text in records.items()})
     return path
 
 
@@ -80,6 +80,33 @@ def test_a_mapped_library_has_its_path_version_package_and_hash():
         }
     ]
     assert (report["pid"], report["runtime"]["live"], codes(report)) == (pid, None, [])
+
+
+def test_of_two_wheels_that_wrote_one_path_the_last_is_named():
+    wheel("nvidia_cublas_cu12-12.9.1.4", b"older")
+    with job(wheel("nvidia_cublas_cu13-13.1.0.3")) as pid:
+        report = audit.report(pid)
+    [found] = report.runtime.libraries
+    assert (found.package, found.version, codes(report)) == ("nvidia-cublas-cu13", "13.1.0.3", [])
+
+
+def test_a_process_that_has_nothing_of_cuda_is_said_to():
+    with job() as pid:
+        assert "none of CUDA's is loaded" in run("audit", "--pid", pid)
+
+
+def test_a_library_that_cannot_be_read_is_unknown():
+    prefix = ("setpriv", "--bounding-set=-all", "--inh-caps=-all") if os.geteuid() == 0 else ()
+    if prefix and (not shutil.which("setpriv") or subprocess.run([*prefix, "true"]).returncode):
+        pytest.skip("root can read every file")
+    path = library("libcublas.so.99")
+    with job(path, prefix=prefix) as pid:
+        path.chmod(0)
+        command = [*prefix, sys.executable, "-m", "identity", "audit", f"--pid={pid}", "-o", "r"]
+        subprocess.run(command, check=True)
+    report = audit.read("r")
+    assert (codes(report), report.runtime.libraries[0].sha256) == (["library-unreadable"], None)
+    assert "unreadable" in run("diff", "r", "r", status=1)
 
 
 def test_a_library_from_conda_is_traced_to_its_package():
@@ -168,7 +195,8 @@ def test_a_library_that_was_overwritten_in_place_is_found():
         time.sleep(0.05)
         with open(path, "ab") as file:
             file.write(b"new")
-        assert codes(audit.report(pid)) == ["library-replaced"]
+        report = audit.report(pid)
+    assert (codes(report), report.runtime.libraries[0].sha256) == (["library-replaced"], None)
 
 
 def test_a_process_in_another_mount_namespace_is_read_through_proc():
@@ -217,6 +245,31 @@ def test_a_report_from_inside_has_the_policies_in_force():
     ]
     assert "cudnn.benchmark" in after.findings[0].message
     assert "torch" in after.runtime.frameworks
+
+
+def test_a_report_from_inside_has_what_cupy_loaded_and_its_compiler(monkeypatch):
+    from identity.integrations import cupy_modules
+
+    artifact = build(name="cupy_add.cu")
+    monkeypatch.setattr(cupy_modules, "_loaded", {})
+    cupy_modules.note(SimpleNamespace(ptr=1), artifact, ())
+    report = audit.report()
+    assert ("cupy_add.cu", artifact.digest) in [(s.path, s.artifact) for s in report.built]
+    assert artifact.compiler in report.compilers
+
+
+def test_a_report_keeps_its_digest_whatever_nan_a_kernel_was_given():
+    [graph] = recorded("fp32").runtime.live.graphs
+    kernel = replace(graph.launches.kernels[0], arguments=(Argument(0, 4, -math.nan),))
+    report = gather.from_inside([replace(graph, launches=LaunchSet((kernel,)))])
+    audit.write(report, "r.json")
+    [saved] = audit.read("r.json").runtime.live.graphs
+    assert math.isnan(saved.launches.kernels[0].arguments[0].value)
+
+
+def test_a_report_that_cannot_be_saved_is_a_clear_error():
+    with pytest.raises(InputError, match="no/where cannot be written"):
+        audit.write(recorded("machine"), "no/where")
 
 
 def test_a_framework_that_was_upgraded_since_its_import_has_the_version_that_runs(monkeypatch):

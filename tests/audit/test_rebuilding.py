@@ -1,7 +1,10 @@
 import attrs
 import pytest
 
+from identity import toolchain
 from identity.cache import lookup, store
+from identity.errors import ToolchainError
+from identity.files import FileHashes
 from tests.audit.support import codes, run
 from tests.support import KERNEL, build, forget, write
 
@@ -35,6 +38,15 @@ def test_the_variation_that_changed_the_bytes_is_named(value, options, variation
     write({"k.cu": f"#define V {value}" + KERNEL})
     report, variations = rebuild("k.cu", *options, status=1)
     assert (variations, report["sources"][0]["reproduced"]) == ([variation], False)
+
+
+def test_nvcc_is_moved_to_another_time_zone_too():
+    try:
+        toolchain.select("nvcc", FileHashes())
+    except ToolchainError:
+        pytest.skip("needs nvcc")
+    write({"k.cu": "#define V __DATE__[5]" + KERNEL})
+    assert rebuild("k.cu", "--compiler", "nvcc", status=1)[1] == ["time zone"]
 
 
 def test_a_cached_artifact_that_its_source_does_not_give_is_exposed():

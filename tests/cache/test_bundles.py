@@ -10,6 +10,7 @@ import identity
 from identity import CacheMissError, device, signing, toolchain
 from identity.cache import bundles, get_or_build, signed, store, upkeep
 from identity.errors import InputError, StoreError, ToolchainError
+from tests.audit.support import run
 from tests.cache.fleet import Fleet
 from tests.support import KERNEL, REPO, build, finish, let_files_settle, start, value, write
 
@@ -204,6 +205,16 @@ def test_with_no_compiler_only_what_was_imported_is_served(fleet, monkeypatch):
     monkeypatch.setenv("IDENTITY_NO_COMPILER", "1")
     with pytest.raises(CacheMissError, match="not imported"):
         build()
+
+
+def test_with_no_compiler_an_audit_names_the_one_that_built_the_bundle(ship):
+    write({"k.cu": "#define V 1" + KERNEL})
+    command = ("audit", "k.cu", "--arch", "sm_90", "--json")
+    built = run(*command)
+    ship()
+    served = run(*command)
+    assert served["compilers"] == built["compilers"]
+    assert served["sources"][0]["artifact"] == built["sources"][0]["artifact"]
 
 
 def test_with_no_compiler_nothing_is_rebuilt(ship):

@@ -8,7 +8,7 @@ import pytest
 import identity
 from identity import device, toolchain
 from identity.files import FileHashes
-from tests.audit.support import codes, run, run_apart
+from tests.audit.support import RECORDED, codes, run, run_apart
 from tests.support import KERNEL, write
 
 BUILD = ("k.cu", "-I", "inc", "-D", "BK=32", "--arch", "sm_90")
@@ -112,12 +112,50 @@ def test_against_fails_only_on_drift_that_matters(monkeypatch):
     assert subjects == ["source k.cu sm_90 header tile.h", "source k.cu sm_90 artifact"]
 
 
+def test_a_source_that_stopped_compiling_is_unknown_and_not_said_to_have_lost_its_text():
+    run("audit", *BUILD, "-o", "good.json")
+    write({"inc/tile.h": "nonsense"})
+    report = run("audit", *BUILD, "--against", "good.json", "--json", status=1)
+    assert codes(report) == ["drift-unknown", "compile-failed"]
+
+
+def test_unknown_kernels_fail_the_gate_with_a_remedy_and_can_be_accepted_apart_from_drift():
+    fp32, tf32 = RECORDED / "fp32.json", RECORDED / "tf32.json"
+    for command in (("audit", "--from", fp32, "--against", fp32), ("diff", fp32, fp32)):
+        assert "identity.install()" in run(*command, "--html", "page.html", status=1)
+        assert "identity.install()" in Path("page.html").read_text()
+    write({"pyproject.toml": '[tool.identity.severity]\ndrift-unknown = "warning"'})
+    run("audit", "--from", fp32, "--against", fp32)
+    run("audit", "--from", tf32, "--against", fp32, status=1)
+
+
+def test_a_saved_report_is_judged_afresh_by_a_new_baseline_or_new_rules():
+    write({"old.toml": 'versions.nvrtc = "<12"', "new.toml": 'versions.nvrtc = ">12"'})
+    run("audit", "-o", "bare.json")
+    run("audit", *BUILD, "--against", "bare.json", "--rules", "old.toml", "-o", "r.json", status=1)
+    saved = ("audit", "--from", "r.json")
+    assert {"drift", "rule-broken"} <= {*codes(run(*saved, "--json", status=1))}
+    run(*saved, "--against", "r.json", "--rules", "new.toml")
+
+
+def test_a_report_or_a_page_replaces_nothing_but_its_like():
+    for _ in range(2):
+        run("audit", "-o", "a.json", "--html", "a.html")
+    before = {name: Path(name).read_bytes() for name in ("k.cu", "a.json")}
+    assert "k.cu exists and is not a report" in run("audit", "-o", "k.cu", status=2)
+    assert "is not a page" in run(
+        "diff", "--html", "a.json", *[RECORDED / "fp32.json"] * 2, status=2
+    )
+    assert before == {name: Path(name).read_bytes() for name in before}
+
+
 def test_a_bare_audit_covers_the_kernels_of_the_project(monkeypatch):
     write({"pyproject.toml": PROJECT})
     monkeypatch.chdir("inc")
     assert [s["arch"] for s in run("audit", "--json")["sources"]] == ["sm_80", "sm_90"]
-    [source] = run("audit", "--arch", "sm_86", "-DX", "--json")["sources"]
-    assert (source["arch"], source["options"]) == ("sm_86", ["-DBK=32", "-DX"])
+    [source] = run("audit", "--arch", "sm_86", "-DX", "--kind", "ptx", "--json")["sources"]
+    assert (source["arch"], source["kind"]) == ("sm_86", "ptx")
+    assert source["options"] == ["-DBK=32", "-DX"]
 
 
 def test_the_rules_decide_the_exit_status():
@@ -135,6 +173,7 @@ def test_the_rules_decide_the_exit_status():
         (("k.cu", "-o", "k.cu"), "also an input"),
         (("-o", "no/where.json"), "there is no folder"),
         (("k.cu", "--pid", os.getpid()), "only one of"),
+        (("--pid", os.getpid(), "-DX"), "nothing is compiled"),
         (("--rebuild",), "needs a SOURCE"),
         (("--against", "k.cu"), "not a report"),
         (("--rules", "missing.toml"), "cannot be read"),

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from identity.audit.changes import Change, count, some, spell
+from identity.audit.changes import Change, count, remedies, some, spell
 from identity.audit.comparison import Comparison
 from identity.audit.model import Live, Report, Runtime, Source, StoreHealth, Verification
 from identity.cli.terminal import size
@@ -21,6 +21,7 @@ class Section(NamedTuple):
     title: str
     rows: Sequence[Row]
     header: Row = ()
+    notes: Sequence[str] = ()
 
 
 def sections(report: Report) -> list[Section]:
@@ -47,9 +48,9 @@ def sections(report: Report) -> list[Section]:
 
 def differences(changes: Sequence[Change], before: str, after: str) -> list[Section]:
     def section(title: str, matters: bool, unknown: bool) -> Section:
-        chosen = (c for c in changes if (c.matters, c.matters and c.unknown) == (matters, unknown))
+        chosen = [c for c in changes if (c.matters, c.matters and c.unknown) == (matters, unknown)]
         rows = [(c.area, c.subject, c.before, c.after) for c in chosen]
-        return Section(title, rows, ("", "", before, after))
+        return Section(title, rows, ("", "", before, after), remedies(chosen))
 
     everything = [
         section("Can change results", True, False),
@@ -81,6 +82,8 @@ def _machine(runtime: Runtime, pid: int | None) -> Iterator[Row]:
         yield f"device {ordinal}", f"{gpu.name}: {traits}, {gpu.uuid}"
     if not runtime.devices:
         yield "devices", "none"
+    if pid and not runtime.libraries:
+        yield "libraries", "none of CUDA's is loaded"
 
 
 def _compiler(compiler: Compiler) -> Iterator[Row]:

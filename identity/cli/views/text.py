@@ -37,10 +37,14 @@ def show_differences(sections: Iterable[layout.Section]) -> None:
         heading(section.title)
         for area, subject, before, after in (map(_line, row) for row in section.rows):
             label = f"  {area:9} {subject}".rstrip()
-            if len(label + before + after) < 94:
+            if before == after == "unknown":
+                click.echo(label)
+            elif len(label + before + after) < 94:
                 click.echo(f"{label}: {before} -> {after}")
             else:
                 click.echo(f"{label}:\n{'':14}   {before}\n{'':14}-> {after}")
+        for note in section.notes:
+            click.echo(textwrap.fill(note, 100, initial_indent="  ", subsequent_indent="  "))
         click.echo()
 
 
