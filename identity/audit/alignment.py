@@ -1,26 +1,28 @@
 """Two launch sets side by side: which launch became which."""
 
-import difflib
 import enum
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import takewhile, zip_longest
+from itertools import takewhile
 from operator import eq
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from identity.audit.changes import Change, count, spell
 from identity.graph.launches import Child, KernelLaunch, LaunchSet, Node, Other, brief
 from identity.records import Difference, diff, replace
 
-_MAX_ALIGNED = 5000  # difflib is quadratic in a graph's repeated layers
+_PAIR, _REMOVE, _ADD = range(3)
+_GAP, _REPLACEMENT = 2, 3  # costs: to replace one beats two gaps, and to replace two does not
+_MAX_CELLS = 10_000**2  # a byte each; longer stretches that differ are paired by position
 
 _IDENTIFY = (
     "The driver does not say which code a kernel is. To have that recorded, start the job with "
     "`identity run`, or call identity.install() before it loads any kernel."
 )
 _OPAQUE = "The driver does not show what such a node does; compare what it runs yourself."
-
-Pairs = list[tuple[Node | None, Node | None]]
 
 
 class Status(enum.StrEnum):
@@ -41,18 +43,16 @@ class Step(NamedTuple):
 
 def align(before: LaunchSet, after: LaunchSet) -> list[Step]:
     a, b = flat(before), flat(after)
-    # Kernels that only one side has all count as one, so that replacements line up at once.
-    shared = set(map(_name, a)) & set(map(_name, b))
-    x, y = ([name if name in shared else None for name in map(_name, side)] for side in (a, b))
+    numbers: dict[str | None, int] = {}
+    x, y = ([numbers.setdefault(_name(node), len(numbers)) for node in side] for side in (a, b))
     head = _alike(x, y)
     tail = _alike(x[head:][::-1], y[head:][::-1])
-    in_a, in_b = slice(head, len(a) - tail), slice(head, len(b) - tail)
-    pairs = [
-        *zip(a[:head], b[:head], strict=True),
-        *_match(a[in_a], b[in_b], x[in_a], y[in_b]),
-        *zip(a[in_a.stop :], b[in_b.stop :], strict=True),
+    middle = _fewest_edits(x[head : len(x) - tail], y[head : len(y) - tail])
+    ours, theirs = iter(a), iter(b)
+    return [
+        _step(None if move == _ADD else next(ours), None if move == _REMOVE else next(theirs))
+        for move in (*[_PAIR] * head, *middle, *[_PAIR] * tail)
     ]
-    return [_step(*pair) for pair in pairs]
 
 
 def _alike(a: Sequence[object], b: Sequence[object]) -> int:
@@ -60,14 +60,31 @@ def _alike(a: Sequence[object], b: Sequence[object]) -> int:
     return sum(takewhile(bool, map(eq, a, b)))
 
 
-def _match(a: list[Node], b: list[Node], x: list[str | None], y: list[str | None]) -> Pairs:
-    by_position: Pairs = list(zip_longest(a, b))
-    if len(by_position) > _MAX_ALIGNED:
-        return by_position
-    blocks = difflib.SequenceMatcher(None, x, y, autojunk=False).get_opcodes()
-    by_name = [pair for _, i, j, k, m in blocks for pair in zip_longest(a[i:j], b[k:m])]
-    # difflib takes the longest match first, and so may pair one layer with the next.
-    return min(by_position, by_name, key=lambda pairs: sum(_name(a) != _name(b) for a, b in pairs))
+def _fewest_edits(x: list[int], y: list[int]) -> Iterator[int]:
+    """The moves that make `y` of `x`.
+
+    difflib takes the longest match first, and so pairs a layer with another one far away.
+    """
+    left, right = len(x), len(y)
+    moves = _best_moves(x, y) if left * right <= _MAX_CELLS else None
+    while left and right:
+        yield (move := _PAIR if moves is None else int(moves[left - 1, right - 1]))
+        left, right = left - (move != _ADD), right - (move != _REMOVE)
+    yield from [_REMOVE] * left + [_ADD] * right
+
+
+def _best_moves(x: list[int], y: list[int]) -> NDArray[np.int8]:
+    """At [i, j], how best to begin with the last i + 1 of `x` and the last j + 1 of `y`."""
+    moves, backwards = np.empty((len(x), len(y)), np.int8), np.array(y[::-1])
+    costs = gaps = np.arange(len(y) + 1) * _GAP
+    for row, name in enumerate(reversed(x)):
+        paired, removed = costs[:-1] + _REPLACEMENT * (backwards != name), costs + _GAP
+        costs = np.concatenate([removed[:1], np.minimum(paired, removed[1:])])
+        costs = np.minimum.accumulate(costs - gaps) + gaps  # or after adding any number
+        moves[row] = np.select(
+            [costs[1:] == paired, costs[1:] == removed[1:]], [_PAIR, _REMOVE], _ADD
+        )
+    return moves
 
 
 def flat(launches: LaunchSet) -> list[Node]:

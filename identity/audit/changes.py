@@ -34,7 +34,8 @@ def spell(value: object, missing: str = "absent") -> str:
     """A JSON value, with its digests cut short."""
     if value is None:
         return missing
-    text = value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)
+    is_text = isinstance(value, str) and value
+    text = str(value) if is_text else json.dumps(value, ensure_ascii=False, default=str)
     return _DIGEST.sub(r"\1", text)
 
 

@@ -7,9 +7,9 @@ import click
 from identity.audit import comparison, cubins, document
 from identity.cli import flags
 from identity.cli.outputs import check_outputs, spare_other_files
-from identity.cli.terminal import print_json, print_table, say
+from identity.cli.terminal import print_json, say
 from identity.cli.views import layout, page
-from identity.cli.views.text import heading, show_differences
+from identity.cli.views.text import heading, show_differences, show_rows
 from identity.errors import InputError
 
 _FILE = click.Path(path_type=Path, dir_okay=False)
@@ -49,9 +49,7 @@ def _reports(contents: dict[str, bytes], as_json: bool, html: Path | None) -> bo
         print_json(result)
         return result.same
     if len(reports) > 2:
-        groups = layout.groups(result)
-        print_table(groups.rows, groups.header)
-        say()
+        show_rows(layout.groups(result))
     for before, after, changes in layout.pairs(result):
         if changes:
             heading(f"{before} -> {after}")

@@ -111,6 +111,7 @@ def test_rules_that_hold_add_nothing(workdir):
         ('environment.CUBLAS_WORKSPACE_CONFIG = ":4096:8"', "is unset, but must be :4096:8"),
         ("environment.PYTHONHASHSEED = true", "is unset, but must be set"),
         ('policies.torch.matmul_precision = "ieee"', "matmul_precision is tf32, but must be ieee"),
+        ("policies.torch.cudnn = [1979-05-27]", 'must be ["1979-05-27"]'),
         ("policies.torch.determinstic = true", "did you mean 'torch.deterministic'?"),
     ],
 )

@@ -1,5 +1,8 @@
 """On reports that were recorded on a GPU."""
 
+import functools
+from collections import Counter
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -93,6 +96,30 @@ def test_an_inserted_launch_does_not_make_those_after_it_differ():
     assert [(at, s.status) for at, s in enumerate(steps) if s.status not in alike] == [
         (5, Status.ADDED)
     ]
+
+
+def test_a_layer_is_compared_with_itself_and_not_with_one_like_it():
+    fp32, tf32 = (recorded(name).runtime.live.graphs[0].launches.nodes for name in ("fp32", "tf32"))
+    after = [*fp32 * 10, *tf32 * 8, *fp32 * 10]
+    del after[100:104]
+    after.insert(700, Other("join", (1,), opaque=False))
+    totals = Counter(step.status for step in align(LaunchSet(fp32 * 28), LaunchSet(tuple(after))))
+    assert [totals[s] for s in (Status.REPLACED, Status.REMOVED, Status.ADDED)] == [8 * 8, 4, 1]
+
+
+@given(st.text("abc", max_size=7), st.text("abc", max_size=7))
+def test_an_alignment_loses_no_node_and_has_no_needless_edit(a, b):
+    @functools.cache
+    def least(a, b):
+        if not (a and b):
+            return 2 * len(a + b)
+        gaps = 2 + min(least(a[1:], b), least(a, b[1:]))
+        return min(gaps, 3 * (a[0] != b[0]) + least(a[1:], b[1:]))
+
+    steps = align(*(LaunchSet(tuple(Other(n, (), False) for n in names)) for names in (a, b)))
+    assert ["".join(s[side].name for s in steps if s[side]) for side in (0, 1)] == [a, b]
+    costs = {Status.SAME: 0, Status.ADDED: 2, Status.REMOVED: 2, Status.REPLACED: 3}
+    assert sum(costs[step.status] for step in steps) == least(a, b)
 
 
 def test_a_kernel_that_is_launched_differently_is_named_with_the_field():

@@ -7,7 +7,7 @@ import click
 
 from identity.audit.changes import count
 from identity.audit.model import Report
-from identity.cli.terminal import print_table, printable
+from identity.cli.terminal import printable
 from identity.cli.views import layout
 from identity.findings import Severity
 
@@ -18,9 +18,7 @@ def show_report(report: Report) -> None:
     """Findings come last, where the cursor stops."""
     for section in layout.sections(report):
         heading(section.title)
-        rows = [("", *map(_line, row)) for row in section.rows]
-        print_table(rows, section.header and ("", *section.header))
-        click.echo()
+        show_rows(section)
     if report.findings:
         heading("Findings")
     for finding in report.findings:
@@ -30,6 +28,15 @@ def show_report(report: Report) -> None:
         click.echo(textwrap.indent(printable(f"{finding.message}\n{finding.remedy}"), "    "))
     click.echo("\n" * bool(report.findings) + f"identity {report.digest}")
     click.echo(tally(report))
+
+
+def show_rows(section: layout.Section) -> None:
+    """A row is one line at any width, so that a path can be copied and searched for."""
+    rows = [list(map(_line, row)) for row in (section.header, *section.rows) if row]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        click.echo(("  " + "  ".join(map(str.ljust, row, widths))).rstrip())
+    click.echo()
 
 
 def show_differences(sections: Iterable[layout.Section]) -> None:
