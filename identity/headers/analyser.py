@@ -24,6 +24,10 @@ _HEADER_NAME = re.compile(r'\s*(<[^>\0\\]+>|"[^"\0\\]+")')
 _MACRO_STACK = re.compile(r'\s*(push|pop)_macro\s*\(\s*"(\w+)"')
 _IGNORED = frozenset({"#", "#endif", "#warning", "#assert", "#unassert"})
 _EXPANDED = re.compile(r"#(line|ident|sccs|\d+)")
+# Text that means the same once as twice. PyTorch has such headers in several copies.
+_REPEATABLE = re.compile(
+    r"(?:\s|}|namespace\s[\w\s:]*{|(?:struct|class)\s+\w+;|using\s+\w+\s*=[\w\s:*]*;)*+"
+)
 
 
 class Analyser:
@@ -45,8 +49,8 @@ class Analyser:
         self._pushed: defaultdict[str, list[Macro | None]] = defaultdict(list)
         self._truths: dict[str, bool] = {}
         self._dependents: defaultdict[str, list[str]] = defaultdict(list)  # name -> conditions
-        self._effects = 0  # how many runs of text and changes to macros there have been
-        self._depth = self._clocks = 0
+        self._effects = 0  # changes to macros, and runs of text that are not repeatable
+        self._depth = self._braces = self._clocks = 0
         self._header = Header("", b"", None, "")
         self._line = 0
         self._places: list[tuple[int, str, int]] = []  # tokens so far, file, line
@@ -219,8 +223,15 @@ class Analyser:
             )
 
     def _text(self, item: Item) -> None:
-        self._effects += 1
-        self._expand(self._passages.add(self._run(item)))
+        run = self._run(item)
+        self._effects += not self._is_repeatable(run.text)
+        self._braces += run.bare.count("{") - run.bare.count("}")
+        self._expand(self._passages.add(run))
+
+    def _is_repeatable(self, text: str) -> bool:
+        if self._braces or not _REPEATABLE.fullmatch(text):
+            return False
+        return self._macros.keys().isdisjoint(self._lexer.word.findall(text))
 
     def _run(self, item: Item) -> Run:
         return Run(self._header, item.text, item.line, self._lexer.bare(item.text))

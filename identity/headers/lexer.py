@@ -106,6 +106,9 @@ class Lexer:
     def source(self, data: bytes) -> Source:
         self._budget.earn(len(data))
         self._budget.spend(len(data) // 64)
+        only_cr = b"\n" not in data.rstrip() and b"\r" in data.strip()
+        if only_cr and Feature.LONE_CR_ENDS_LINE not in self._features:
+            raise Malformed("lines end in CR alone, so the compiler sees only one; use LF", 1)
         text = "\n" + self.clean(data.removeprefix(b"\xef\xbb\xbf").decode("latin-1"))
         self._budget.spend(2 * (text.count("#") + text.count("%:")))
         items: list[Item] = []

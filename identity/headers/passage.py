@@ -38,7 +38,7 @@ class Passages:
         self._changed = True
 
     def add(self, run: Run) -> Passage | None:
-        if not self._depth and not run.text.lstrip().startswith("("):
+        if not self._depth and not self._may_call(run):
             self._start, self._changed = len(self._all), False
         self._all.append(run)
         closed, opened = parentheses(run.bare)
@@ -54,6 +54,11 @@ class Passages:
         if self._stray is not None and (passage := self._suspect(self._all[: self._stray], False)):
             return passage
         return self._suspect(self._all[self._start :], not self._changed) if self._depth else None
+
+    def _may_call(self, run: Run) -> bool:
+        """Whether the run may hold the arguments of a macro whose name ended the run before."""
+        opens = run.text.lstrip().startswith("(")
+        return opens and bool(self._all) and self._all[-1].text.rstrip()[-1:] not in ";{}"
 
     def _suspect(self, runs: list[Run], exact: bool) -> Passage | None:
         pieces: set[str] = set()

@@ -5,7 +5,7 @@ from identity.findings import Finding
 
 # A step is about a token, a directive or a line of plain text, and takes under a microsecond.
 STEPS = 3_000_000
-STEPS_PER_FILE = 8192  # at most this many more for each different file, by its size
+STEPS_PER_FILE = 1_000_000  # each different file adds two for each of its bytes, up to this many
 MAX_INCLUDE_DEPTH = 200  # as in GCC
 
 
@@ -28,7 +28,7 @@ class Budget:
         self.spent = 0
 
     def earn(self, file_size: int) -> None:
-        self.allowed += min(200 + file_size, STEPS_PER_FILE)
+        self.allowed += min(200 + 2 * file_size, STEPS_PER_FILE)
 
     def spend(self, steps: int) -> None:
         self.spent += steps

@@ -5,12 +5,19 @@ import posixpath
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from identity.headers.manifest import Reader, locate, rooted
+from identity.headers.manifest import WORKING_FOLDER, Reader, locate, rooted
 from identity.headers.refusal import Refusal
 
-# The working directory is no root unless the source is in it. This name follows it anywhere.
-WORKING_FOLDER = rooted(0, "/proc/self/cwd/")
 MEMORY = "memory:"  # in place of a root, for the headers that GCC is handed in a private folder
+
+# CCCL is the toolkit's wherever it lies: CuPy ships a copy, and -I often names the toolkit's own.
+# By the first step of a header's name, a file that only that library has.
+_LANDMARKS = {
+    "cub": "cub/version.cuh",
+    "cuda": "cuda/std/version",
+    "nv": "nv/detail/__target_macros",
+    "thrust": "thrust/version.h",
+}
 
 
 class Header(NamedTuple):
@@ -36,12 +43,15 @@ class Search(Protocol):
         """Whether `#pragma once` in the files `once` keeps this one out; None if it cannot tell."""
 
 
-def _on_disk(reader: Reader, name: str, successor: int | None, toolkit: bool) -> Header | None:
-    if not (seen := reader.read(name)):
+def _on_disk(
+    reader: Reader, folder: str, name: str, successor: int | None, toolkit: bool
+) -> Header | None:
+    if not (seen := reader.read(full := folder + name)):
         return None
-    folder = name[: max(name.rfind("/"), name.index(":")) + 1]
-    path = locate(name, reader.roots).removeprefix(locate(WORKING_FOLDER, reader.roots))
-    return Header(path, seen.data, seen.inode, folder, successor, toolkit)
+    if not toolkit and (landmark := _LANDMARKS.get(name.partition("/")[0])):
+        toolkit = bool(reader.read(folder + landmark))
+    beside = full[: max(full.rfind("/"), full.index(":")) + 1]
+    return Header(locate(full, reader.roots), seen.data, seen.inode, beside, successor, toolkit)
 
 
 class NvrtcSearch:
@@ -90,7 +100,7 @@ class NvrtcSearch:
                 successor == 1 and beside is not None and beside.toolkit
             )
             for suffix in suffixes:
-                if header := _on_disk(self._reader, folder + name + suffix, successor, toolkit):
+                if header := _on_disk(self._reader, folder, name + suffix, successor, toolkit):
                     return self._unambiguous(header)
         return None
 
@@ -160,14 +170,14 @@ class GccSearch:
             self._open(folder, name, None, False)
         for place, folder in enumerate(self._path[first:], start=first):
             if header := self._open(folder, name, place + 1, folder in self._toolkit):
-                for other in () if header.toolkit else self._toolkit:
+                for other in () if folder in self._toolkit else self._toolkit:
                     self._open(other, name, None, True)
                 return header
         return None
 
     def _open(self, folder: str, name: str, successor: int | None, toolkit: bool) -> Header | None:
         if not folder.startswith(MEMORY):
-            return _on_disk(self._reader, folder + name, successor, toolkit)
+            return _on_disk(self._reader, folder, name, successor, toolkit)
         path = posixpath.normpath(folder.removeprefix(MEMORY) + name)
         if path.startswith("../../"):
             raise Refusal(f"{name} is looked for above the folder of text given in memory")

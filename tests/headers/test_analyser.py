@@ -76,6 +76,16 @@ def test_what_cannot_be_bounded_is_refused_at_its_line(source, line):
     assert (finding.code, finding.file, finding.line) == ("unbounded-source", "k.cu", line)
 
 
+def test_a_statement_in_parentheses_after_an_undef_is_no_call():
+    assert codes("#define STEP(j) s += a[j]\nSTEP(0);\n#undef STEP\n(void)n;") == []
+
+
+def test_line_ends_that_the_compiler_does_not_see_are_named(workdir):
+    write(workdir, {"a.h": "// settings\r#define V 2\r"})
+    (finding,) = analyse('#include "a.h"')[0].findings
+    assert (finding.file, "CR alone" in finding.message) == ("a.h", True)
+
+
 def test_a_header_that_is_missing_or_no_regular_file_is_a_finding():
     os.mkfifo("pipe.h")
     assert codes('#include "pipe.h"') == ["unreadable-header"]

@@ -1,6 +1,7 @@
 """The libraries that kernels really use are cacheable, and stay so when they move."""
 
 import importlib.util
+import os
 import shutil
 
 import pytest
@@ -27,6 +28,21 @@ def test_the_toolkit_libraries_hit_from_a_moved_checkout(compiler, workdir):
     again = identity.compile(workdir / "moved/k.cu", arch="sm_90", compiler=compiler)
     assert first.findings == ()
     assert (again.key, again.origin == "compiled") == (first.key, False)
+
+
+@pytest.mark.parametrize("compiler", ["nvrtc", "nvcc"])
+def test_cccl_in_a_folder_of_the_users_is_still_the_toolkits(compiler, workdir):
+    (workdir / "bundled").mkdir()
+    for folder in tools(compiler).include_dirs:
+        for name in ("cub", "cuda", "nv", "thrust"):
+            if os.path.isdir(f"{folder}/{name}"):
+                shutil.copytree(f"{folder}/{name}", f"bundled/{name}", dirs_exist_ok=True)
+    assert analyse(SOURCE, compiler, include_dirs=["bundled"])[0] == ((), False)
+
+
+def test_a_folder_of_the_users_is_not_cccl_by_its_name_alone(workdir):
+    write(workdir, {"inc/cuda/mine.h": "int a = sizeof(__FILE__);"})
+    assert analyse("#include <cuda/mine.h>", include_dirs=["inc"])[0] == ((), True)
 
 
 def test_cute_is_analysed_without_a_finding():
