@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from identity.findings import Finding
+from identity.toolchain.options import PASSING
 
 
 def _names(text: str) -> frozenset[str]:
@@ -22,13 +23,14 @@ _BOTH = """
     w disable-warnings Wreorder Wconversion Werror= opt-info= optimization-info=
     err-no display-error-number no-err-no no-display-error-number brief-diag= brief-diagnostics=
     diag-error= diag-suppress= diag-warn= Wno-deprecated-gpu-targets Wno-deprecated-declarations
+    fmax-errors= Xcudafe= utf-8
 """
 NVRTC = _names(
     f"""{_BOTH}
     preinclude= no-source-include dc device-c dw device-w no-cache minimal modify-stack-limit=
     fno-signed-zeros ffinite-math-only fassociative-math builtin-move-forward=
     builtin-initializer-list= default-device device-as-default-execution-space device-int128
-    device-float128 warning-as-error= fmax-errors= diag_error= diag_suppress= diag_warn=
+    device-float128 warning-as-error= diag_error= diag_suppress= diag_warn=
     version-ident= dQ= numba-debug no-lineinfo-inlined-at no-lineinfo-ia cuda-api-version=
     """
 )
@@ -40,10 +42,13 @@ NVCC = _names(
     no-host-device-move-forward static-global-template-stub= device-entity-has-hidden-visibility=
     code= gpu-code= e= entries= default-stream= keep-device-functions res-usage resource-usage
     Wdefault-stream-launch Wmissing-launch-bounds Wext-lambda-captures-this no-compress
-    compress-mode= reloc-ptx relocatable-ptx sanitize= allow-unsupported-compiler
+    compress-mode= reloc-ptx relocatable-ptx allow-unsupported-compiler gencode= generate-code=
+    Xfatbin= fdevice-sanitize= split-compile-extended= m= machine= x= v verbose
+    forward-unknown-to-host-compiler forward-unknown-to-host-linker forward-unknown-opts
+    L= library-path= Xlinker= linker-options= cudart= cudadevrt=
     """
 )
-TILEIRAS = _names("O= opt-level= lineinfo g device-debug sanitize=")
+TILEIRAS = _names("O= opt-level= lineinfo g device-debug sanitize= host-arch= host-os=")
 _PTXAS = _names(
     """
     O= opt-level= v verbose w disable-warnings Werror warning-as-error Ofc= Ofast-compile= c
@@ -57,12 +62,23 @@ _PTXAS = _names(
     warn-spills warn-on-spills warn-lmem-usage warn-on-local-memory-usage warn-double-usage
     warn-on-double-precision-use suppress-stack-size-warning suppress-double-demote-warning
     suppress-async-bulk-multicast-advisory-warning suppress-sparse-mma-advisory-info
+    ewp extensible-whole-program device-stack-protector= legacy-bar-warp-wide-behavior
+    g-tmem-access-check g-tensor-memory-access-check gno-tmem-access-check
+    gno-tensor-memory-access-check make-errors-visible-at-exit
     """
 )
-_FOR_PTXAS = ("Xptxas", "ptxas-options")
-_FOR_HOST = ("Xcompiler", "compiler-options")
-# For the host preprocessor: warnings (but not -Wp,), and what only predefines a macro.
-_HOST = re.compile(r"-(W[\w=+-]+|w|O\w?|g\d?|fPI[CE]|fpi[ce]|fvisibility=\w+|fno-strict-aliasing)")
+# What may be passed on to other programs. To the host preprocessor: warnings, and what only
+# predefines a macro, unless that depends on the machine.
+_PASSED_ON = {
+    "Xcompiler": re.compile(
+        r"-(W[\w=+-]+|w|O\w*|g\w*|[DU].+|m(?!.*native).+|pthread|pipe|f(no-)?(PI[CE]|pi[ce]"
+        r"|visibility.*|strict-aliasing|openmp|exceptions|rtti|fast-math|omit-frame-pointer"
+        r"|diagnostics-color.*|stack-protector.*|function-sections|data-sections|wrapv))"
+    ),
+    "Xcudafe": re.compile(r"--(diag_\w+(=\w+)?|display_error_number)|\w+"),
+    "Xfatbin": re.compile(r"--?compress[\w=-]*"),
+}
+_SHORT_NAMES = {"ptxas-options": "Xptxas", "compiler-options": "Xcompiler"}
 
 
 def untracked(options: Sequence[str], harmless: frozenset[str], file: str) -> tuple[Finding, ...]:
@@ -78,24 +94,25 @@ def untracked(options: Sequence[str], harmless: frozenset[str], file: str) -> tu
 
 
 def _others(options: Sequence[str], harmless: frozenset[str]) -> Iterator[str]:
-    passed_on: list[str] = []
+    for_ptxas: list[str] = []
     rest = [option.strip() for option in reversed(options) if option.strip()]
     while rest:
         option = rest.pop()
         match = re.fullmatch(r"--?([\w-]+)[=\s]?(.*)", option, re.DOTALL)
         name, value = match.groups() if match else ("", "")
-        if name not in harmless and f"{name}=" not in harmless and re.match(r"-[DUO].", option):
+        if harmless.isdisjoint((name, f"{name}=")) and re.match(r"-([DULO].|t\d)", option):
             name, value = option[1], option[2:]
-        if not value and rest and (name in _FOR_PTXAS + _FOR_HOST or rest[-1][0] != "-"):
-            value = rest.pop()
-            if f"{name}=" not in harmless:
-                name, option = "", f"{option} {value}"
-        values = re.findall(r"[^\s,]+", value)
-        if name not in harmless and f"{name}=" not in harmless:
+        is_known, has_value = name in harmless, f"{name}=" in harmless
+        name = _SHORT_NAMES.get(name, name)
+        if not value and rest and (PASSING.fullmatch(option) or rest[-1][0] != "-"):
+            value, is_known = rest.pop(), False
+            option = f"{option} {value}"
+        values = re.findall(r"""[^\s,'"]+""", value)
+        if not (is_known or has_value):
             yield option
-        elif name in _FOR_PTXAS:
-            passed_on += values
-        elif name in _FOR_HOST:
-            yield from (f"-Xcompiler {text}" for text in values if not _HOST.fullmatch(text))
-    if passed_on:
-        yield from (f"-Xptxas {option}" for option in _others(passed_on, _PTXAS))
+        elif name == "Xptxas":
+            for_ptxas += values
+        elif allowed := _PASSED_ON.get(name):
+            yield from (f"-{name} {text}" for text in values if not allowed.fullmatch(text))
+    if for_ptxas:
+        yield from (f"-Xptxas {option}" for option in _others(for_ptxas, _PTXAS))

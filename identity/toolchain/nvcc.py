@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import shutil
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from identity.files import FileHashes
 from identity.headers.manifest import Reader, Unreadable, read_file
 from identity.toolchain import discovery, programs
 from identity.toolchain.job import Analysis, Compiler, Job, Output
-from identity.toolchain.options import has
+from identity.toolchain.options import has, take
 
 _OVERRIDE = "IDENTITY_NVCC"
 FLAG_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
@@ -42,7 +43,7 @@ class Plan(NamedTuple):
     """What `nvcc -dryrun` says that it would do."""
 
     variables: dict[str, str]
-    preprocessing: list[list[str]]  # the commands that run the host's preprocessor
+    preprocessing: list[list[str]]  # the host preprocessor's commands, one for each target
 
 
 class Nvcc:
@@ -71,6 +72,9 @@ class Nvcc:
             "fatbinary": shutil.which("fatbinary", path=search_path),
             "host compiler": host,
         }
+        launched = f"{variables.get('_HERE_')}/nvcc"
+        if os.path.isfile(launched) and not os.path.samefile(launched, found.path):
+            files |= {"nvcc": launched, "nvcc's wrapper": found.path}
         # GCC's driver does no work itself. Any other compiler has no such program, and says so.
         proper = programs.run([host, "-print-prog-name=cc1plus"], self.environment)[1].strip()
         files["host preprocessor"] = proper if os.path.isabs(proper) else host
@@ -92,10 +96,9 @@ class Nvcc:
             raise InputError("name expressions need NVRTC; with nvcc, instantiate in the source")
         with programs.scratch() as folder:
             command = self.command(job, folder, in_place=is_in_place(job))
-            listing = folder / "read"
-            variables = {**self.environment, "SUNPRO_DEPENDENCIES": f"{listing} target"}
-            data, log = self.programs.compile(job, command, variables, folder / "out")
-            read = _prerequisites(listing, folder) if listing.exists() else None
+            command.append("-Xcompiler=-MD")  # lists what it read, beside its output
+            data, log = self.programs.compile(job, command, self.environment, folder / "out")
+            read = _prerequisites(folder)
         return Output(data, programs.printable(log), {}, read)
 
     def command(self, job: Job, folder: Path, *, in_place: bool) -> list[str]:
@@ -125,7 +128,7 @@ class Nvcc:
         output = programs.output_of(command, self.environment)
         steps = re.findall(r"^#\$ (.*)", output, re.MULTILINE)
         try:
-            preprocessing = [shlex.split(step) for step in steps if " -E " in step]
+            preprocessing = [shlex.split(step) for step in steps if " -E -x c++ " in step]
         except ValueError as error:
             raise ToolchainError(f"nvcc would run a command that is not valid: {error}") from None
         if not preprocessing:
@@ -157,10 +160,13 @@ def _write(folder: Path, name: str, shown: str, text: bytes) -> str:
 
 
 def _refuse_shell_syntax(paths: list[str], options: tuple[str, ...]) -> None:
-    checks = [(path, _UNSAFE_IN_PATH) for path in paths]
-    for before, option in zip(("", *options), options, strict=False):
-        is_macro = option.startswith(("-D", "--define-macro")) or before in ("-D", "--define-macro")
-        checks.append((option, _UNSAFE_IN_MACRO if is_macro else _UNSAFE_IN_OPTION))
+    macros, options = take(options, "-D", "--define-macro")
+    lists, options = take(options, "-include", "--pre-include", "-isystem", "--system-include")
+    checks = (
+        *product([*paths, *",".join(lists).split(",")], [_UNSAFE_IN_PATH]),
+        *product(macros, [_UNSAFE_IN_MACRO]),
+        *product(options, [_UNSAFE_IN_OPTION]),
+    )
     for text, unsafe in checks:
         if match := unsafe.search(text):
             raise InputError(
@@ -169,8 +175,9 @@ def _refuse_shell_syntax(paths: list[str], options: tuple[str, ...]) -> None:
             )
 
 
-def _prerequisites(listing: Path, folder: Path) -> frozenset[str]:
+def _prerequisites(folder: Path) -> frozenset[str]:
     """The files in the rules that GCC wrote for make."""
-    words = re.findall(r"(?:\\[ #]|\S)+", os.fsdecode(listing.read_bytes()).replace("\\\n", " "))
-    paths = (re.sub(r"\\([ #])", r"\1", word).replace("$$", "$") for word in words)
+    rules = os.fsdecode(b"".join(path.read_bytes() for path in folder.glob("*.d")))
+    words = re.findall(r"(?:\\[ \t#]|\S)+", rules.replace("\\\n", " "), re.ASCII)
+    paths = (re.sub(r"\\([ \t#])", r"\1", word).replace("$$", "$") for word in words)
     return frozenset(p for p in paths if not p.endswith(":") and not p.startswith(f"{folder}/"))

@@ -2,15 +2,16 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from identity.errors import IdentityError
 from identity.findings import Finding
 from identity.headers.analyser import Analyser
 from identity.headers.dialect import MACRO_PROBE, Dialect
-from identity.headers.manifest import Reader, Unreadable, rooted
+from identity.headers.manifest import WORKING_FOLDER, Reader, Unreadable, rooted
 from identity.headers.refusal import Refusal
-from identity.headers.search import MEMORY, WORKING_FOLDER, GccSearch, Header
+from identity.headers.search import MEMORY, GccSearch, Header
 from identity.toolchain import harmless, programs
 from identity.toolchain.job import Analysis, Job
 from identity.toolchain.nvcc import FLAG_VARIABLES, Nvcc, is_in_place, memory_folder
@@ -24,47 +25,54 @@ def analyse(nvcc: Nvcc, job: Job, reader: Reader) -> Analysis:
     if findings := harmless.untracked(options, harmless.NVCC, job.name):
         return Analysis(findings, uses_paths=False)
     try:
-        analyser = _run(nvcc, job, reader, options)
+        analysers = _run(nvcc, job, reader, options)
     except Refusal as refusal:
         return Analysis((refusal.finding(job.name),), uses_paths=False)
     except (IdentityError, Unreadable) as error:
         return Analysis((Finding("compiler-probe", str(error), job.name),), uses_paths=False)
-    return Analysis(tuple(analyser.findings), analyser.uses_paths or has(options, *DEBUG))
+    return Analysis(
+        tuple(dict.fromkeys(finding for analyser in analysers for finding in analyser.findings)),
+        any(analyser.uses_paths for analyser in analysers) or has(options, *DEBUG),
+    )
 
 
-def _run(nvcc: Nvcc, job: Job, reader: Reader, options: Sequence[str]) -> Analyser:
-    in_place = is_in_place(job)
+def _run(nvcc: Nvcc, job: Job, reader: Reader, options: Sequence[str]) -> list[Analyser]:
+    """One analysis for each target, as nvcc preprocesses the source once for each."""
+    in_place, path = is_in_place(job), os.path.join(job.roots[0], job.name)
     # Whether the source is compiled where it lies is part of the manifest.
     seen = None if job.headers else reader.read(rooted(0, job.name))
-    with programs.scratch() as folder:
-        command, *others = nvcc.plan(nvcc.command(job, folder, in_place=in_place)).preprocessing
-        if others:
-            raise Refusal("nvcc preprocesses the source more than once", "untracked-option")
-        forced, host = take(command[:-3], "-include")  # the last three are: source -o output
-
-        def preprocess(text: str, *flags: str) -> str:
-            status, output = programs.run([*host, "-w", *flags, "-"], nvcc.environment, text)
-            if status:
-                raise Refusal(f"the host compiler says: {programs.printable(output)[-200:]}")
-            return os.fsencode(output).decode("latin-1")
-
-        report = programs.output_of([*host, "-v", "-o", os.devnull, "-"], nvcc.environment)
-        search = _search(report, job, reader, str(memory_folder(folder)), len(nvcc.include_dirs))
-    # Without -nostdinc, GCC would read stdc-predef.h where we do not see it.
-    listing = preprocess(MACRO_PROBE, "-nostdinc", "-dM")
-    if "#define __clang__ " in listing or "#define __GNUC__ " not in listing:
-        raise Refusal("only GCC is understood as nvcc's host compiler", "compiler-probe")
-    dialect = Dialect(listing, lambda text: preprocess(text, "-nostdinc", "-P"), {})
-    dialect.ask_the_usual()
-
-    path = os.path.join(job.roots[0], job.name)
     if in_place and seen:
         main = Header(path, job.source, seen.inode, rooted(0, ""))
     else:
         main = Header(path, job.source, job.name, MEMORY)
-    analyser = Analyser(dialect, search)
-    analyser.run(main, forced=forced, names=(), options=options)
-    return analyser
+    analysers = []
+    with programs.scratch() as folder:
+        for command in nvcc.plan(nvcc.command(job, folder, in_place=in_place)).preprocessing:
+            forced, host = take(command[: command.index("-o") - 1], "-include")  # less the source
+            report = programs.output_of([*host, "-v", os.devnull], nvcc.environment)
+            memory, toolkit_roots = str(memory_folder(folder)), len(nvcc.include_dirs)
+            search = _search(report, job, reader, memory, toolkit_roots)
+            analyser = Analyser(_dialect(host, nvcc.environment, folder / "probe"), search)
+            analyser.run(main, forced=forced, names=(), options=options)
+            analysers.append(analyser)
+    return analysers
+
+
+def _dialect(host: Sequence[str], environment: Mapping[str, str], probe: Path) -> Dialect:
+    def preprocess(text: str, mode: str = "-P") -> str:
+        probe.write_text(text, "latin-1")
+        # Without -nostdinc, GCC would read stdc-predef.h where we do not see it.
+        status, output = programs.run([*host, "-w", "-nostdinc", mode, str(probe)], environment)
+        if status:
+            raise Refusal(f"the host compiler says: {programs.printable(output)[-200:]}")
+        return os.fsencode(output).decode("latin-1")
+
+    listing = preprocess(MACRO_PROBE, "-dM")
+    if "#define __clang__ " in listing or "#define __GNUC__ " not in listing:
+        raise Refusal("only GCC is understood as nvcc's host compiler", "compiler-probe")
+    dialect = Dialect(listing, preprocess, {})
+    dialect.ask_the_usual()
+    return dialect
 
 
 def _search(report: str, job: Job, reader: Reader, memory: str, toolkit_roots: int) -> GccSearch:

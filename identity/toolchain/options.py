@@ -1,11 +1,15 @@
 """Reading compiler options."""
 
+import re
 from collections.abc import Sequence
+from itertools import islice
 
 from identity.errors import InputError
 
 # These put paths and the working directory into the output.
 DEBUG = ("G", "device-debug", "lineinfo", "generate-line-info")
+# The option after one of these is for another program.
+PASSING = re.compile(r"-X\w+|--\w+-options")
 
 
 def take(options: Sequence[str], *flags: str) -> tuple[list[str], tuple[str, ...]]:
@@ -20,6 +24,8 @@ def take(options: Sequence[str], *flags: str) -> tuple[list[str], tuple[str, ...
         flag = next((flag for flag in flags if _starts(text, flag)), None)
         if flag is None:
             rest.append(option)
+            if PASSING.fullmatch(text):
+                rest += islice(remaining, 1)
         elif value := text[len(flag) :].removeprefix("=").strip() or next(remaining, ""):
             values.append(value)
         else:

@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -19,9 +20,17 @@ from identity.toolchain import discovery
 from identity.toolchain.job import Job
 
 DEFAULT_TIMEOUT = 1800  # seconds; a CUTLASS kernel can take many minutes
+# A shell's statuses for a program that did not start or was killed. 255 is ptxas on a wrong source.
+_NOT_RUN = range(126, 255)
 
 # A program sees these, and the variables that are in its key. No other can shape its output.
-PASSED_ON = ("PATH", "LD_LIBRARY_PATH", "HOME")
+_PASSED_ON = ("PATH", "LD_LIBRARY_PATH", "HOME")
+
+# A worker forked while a program starts would inherit its pipes, and we would wait for the worker.
+_starting = threading.RLock()
+os.register_at_fork(
+    before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_starting.release
+)
 
 
 def find(tool: str, override: str, package: str) -> discovery.Found:
@@ -60,7 +69,7 @@ class Programs:
         try:
             status, log = run(command, {**variables, "TMPDIR": str(output.parent)})
             # A driver reports the death of a program that it ran as an ordinary failure.
-            if status >= 126 or (status and (not log.strip() or "died due to signal" in log)):
+            if status in _NOT_RUN or (status and (not log.strip() or "died due to signal" in log)):
                 raise failure(command, f"failed with status {status}", log)
             if not status and not (output.exists() and output.stat().st_size):
                 raise failure(command, "wrote nothing", log)
@@ -92,29 +101,34 @@ def _kept(job: Job) -> str:
 @contextlib.contextmanager
 def scratch() -> Iterator[Path]:
     try:
-        with tempfile.TemporaryDirectory(prefix="identity-") as folder:
+        # Not a TemporaryDirectory, which a forked worker would remove at its exit.
+        folder = tempfile.mkdtemp(prefix="identity-")
+        try:
             yield Path(folder)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
     except OSError as error:
         raise ToolchainError(f"a temporary file cannot be written; see TMPDIR: {error}") from error
 
 
-def run(command: Sequence[str], variables: Mapping[str, str], text: str = "") -> tuple[int, str]:
+def run(command: Sequence[str], variables: Mapping[str, str]) -> tuple[int, str]:
     """The status and all output. Raises ToolchainError if it does not start, crashes or hangs."""
     timeout = settings.seconds("IDENTITY_COMPILE_TIMEOUT", DEFAULT_TIMEOUT)
     try:
-        process = subprocess.Popen(
-            command,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            env={**environment(PASSED_ON), **variables},
-            process_group=0,  # so that the programs that it starts can be ended with it
-        )
+        with _starting:
+            process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                env={**environment(_PASSED_ON), **variables},
+                process_group=0,  # so that the programs that it starts can be ended with it
+            )
     except OSError as error:
         raise failure(command, f"cannot be started: {error.strerror}", "") from error
     with process:
         try:
-            output = os.fsdecode(process.communicate(text.encode("latin-1"), timeout or None)[0])
+            output = os.fsdecode(process.communicate(timeout=timeout or None)[0])
         except BaseException as error:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
@@ -127,8 +141,8 @@ def run(command: Sequence[str], variables: Mapping[str, str], text: str = "") ->
     return process.returncode, output
 
 
-def output_of(command: Sequence[str], variables: Mapping[str, str], text: str = "") -> str:
-    status, output = run(command, variables, text)
+def output_of(command: Sequence[str], variables: Mapping[str, str]) -> str:
+    status, output = run(command, variables)
     if status:
         raise failure(command, f"failed with status {status}", output)
     return output

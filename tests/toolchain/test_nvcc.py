@@ -12,7 +12,7 @@ import pytest
 
 import identity
 from identity.errors import InputError, ToolchainError
-from tests.headers.support import codes, tools, write
+from tests.headers.support import codes, job_of, tools, write
 from tests.support import KERNEL, build, value
 
 ANONYMOUS = "namespace { __device__ int g; }\n#define V g++"
@@ -67,6 +67,40 @@ def test_a_file_compiles_as_it_does_on_the_command_line(nvcc, workdir):
     assert (artifact.data, artifact.findings) == (Path("k.ptx").read_bytes(), ())
 
 
+def test_the_options_of_an_ordinary_build_are_cached(workdir):
+    write(workdir, {"copy (2)/v.h": "#define V W"})
+    options = """
+        -gencode arch=compute_90,code=sm_90 --compiler-options '-fPIC' -Xcompiler -fopenmp,-DW=7
+        -Xcudafe --diag_suppress=177 --expt-relaxed-constexpr -O3 -std=c++20 -x cu -t4 -L/lib
+    """.split()  # noqa: SIM905
+    artifact = build("", compiler="nvcc", options=[*options, "-include", "copy (2)/v.h"])
+    assert (value(artifact), artifact.findings) == (7, ())
+
+
+def test_the_headers_of_every_target_of_a_fatbin_are_tracked(workdir):
+    write(workdir, {"800.h": "#define V 1", "900.h": "#define V 1"})
+    source = '#if __CUDA_ARCH__ == 800\n#include "800.h"\n#else\n#include "900.h"\n#endif'
+    options = ["-gencode=arch=compute_80,code=sm_80", "--threads=2", "-Xfatbin", "-compress-all"]
+    keys = set()
+    for edit in ({}, {"800.h": "#define V 2"}, {"900.h": "#define V 2"}):
+        write(workdir, edit)
+        keys.add(build(source, compiler="nvcc", kind="fatbin", options=options).key)
+    assert len(keys - {None}) == 3
+
+
+def test_what_it_read_is_listed_whatever_the_names_of_the_folders(nvcc, workdir, monkeypatch):
+    write(workdir, {"à #1/v.h": "", "my tmp/mine": ""})
+    monkeypatch.setattr(tempfile, "tempdir", str(workdir / "my tmp"))
+    assert "à #1/v.h" in nvcc.compile(job_of("#include <v.h>", "nvcc", include_dirs=["à #1"])).read
+    assert (sorted(os.listdir()), os.listdir("my tmp")) == (["my tmp", "à #1"], ["mine"])
+
+
+def test_the_nvcc_behind_a_wrapper_is_in_the_identity(nvcc, monkeypatch):
+    wrap(nvcc, monkeypatch, "")
+    hashes = [{part.sha256 for part in tool.compiler.parts} for tool in (nvcc, tools("nvcc"))]
+    assert hashes[0] < hashes[1]
+
+
 def test_the_identity_has_every_program_that_runs(nvcc):
     if not shutil.which("strace"):
         pytest.skip("needs strace")
@@ -101,9 +135,21 @@ def test_a_host_compiler_that_is_replaced_changes_the_identity(nvcc, workdir, mo
     assert len({compiler.parts for compiler in (nvcc.compiler, first, tools("nvcc").compiler)}) == 3
 
 
-def test_a_copy_of_a_once_only_header_is_refused_as_gcc_goes_by_its_age(workdir):
-    write(workdir, dict.fromkeys(["a.h", "b.h"], "#pragma once\nint f();"))
-    assert codes('#include "a.h"\n#include "b.h"', "nvcc") == ["unbounded-source"]
+@pytest.mark.parametrize(
+    ("text", "between", "expected"),
+    [
+        ("struct A {};", "", ["unbounded-source"]),
+        ("#undef A", "", ["unbounded-source"]),
+        ("namespace a::b {\nstruct A;\nusing B = A*;\n}", "", []),
+        ("using B = int;", "namespace inner {", ["unbounded-source"]),
+        ("using B = int;", "#define B C", ["unbounded-source"]),
+    ],
+)
+def test_a_copy_of_a_once_only_header_must_mean_the_same_whether_gcc_skips_it_or_not(
+    text, between, expected, workdir
+):
+    write(workdir, dict.fromkeys(["a.h", "b.h"], f"#pragma once\n{text}"))
+    assert codes(f'#include "a.h"\n{between}\n#include "b.h"', "nvcc") == expected
 
 
 def test_a_compile_error_shows_the_log_under_the_sources_name():
@@ -112,11 +158,19 @@ def test_a_compile_error_shows_the_log_under_the_sources_name():
     assert os.listdir(tempfile.tempdir) == []
 
 
+def test_a_source_that_ptxas_rejects_is_a_compile_error():
+    with pytest.raises(identity.CompileError, match=r"ptxas.*nonsense"):
+        build('#define V [] { asm("nonsense;"); return 1; }()', compiler="nvcc", kind="cubin")
+    assert os.listdir(tempfile.tempdir) == []
+
+
 @pytest.mark.parametrize(
     "arguments",
     [
         {"options": ["-DV=$(touch ran)"]},
         {"options": ["-Xptxas", "-v; touch ran"]},
+        {"options": ["-Xcompiler", "-DA; touch ran"]},
+        {"options": ["-include", "$(touch ran)"]},
         {"include_dirs": ["`touch ran`"]},
         {"name": '"; touch ran; ".cu'},
     ],

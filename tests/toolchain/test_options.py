@@ -2,6 +2,7 @@ import pytest
 
 import identity
 from identity.toolchain import harmless
+from identity.toolchain.options import take
 from tests.support import build
 
 
@@ -17,6 +18,11 @@ def test_ordinary_options_are_cacheable(options):
     assert harmless.untracked(options, harmless.NVRTC, "k.cu") == ()
 
 
+def test_what_is_meant_for_another_program_is_not_taken():
+    options = ["-Xcompiler", "-Ihost", "-I", "mine", "-O3"]
+    assert take(options, "-I") == (["mine"], ("-Xcompiler", "-Ihost", "-O3"))
+
+
 @pytest.mark.parametrize(
     ("names", "options", "named"),
     [
@@ -29,6 +35,8 @@ def test_ordinary_options_are_cacheable(options):
         (harmless.NVCC, ["-w", "other.cu"], "-w other.cu"),
         (harmless.NVCC, ["-ccbin=/opt/gcc"], "-ccbin=/opt/gcc"),
         (harmless.NVCC, ["-Xcompiler", "-Wall,-march=native"], "-Xcompiler -march=native"),
+        (harmless.NVCC, ["-Xcompiler", "-Ihost"], "-Xcompiler -Ihost"),
+        (harmless.NVCC, ["-Xcudafe", "--preinclude=a.h"], "-Xcudafe --preinclude=a.h"),
         (harmless.TILEIRAS, ["-O2", "--apply-controls=a.acf"], "--apply-controls=a.acf"),
     ],
 )
