@@ -6,6 +6,7 @@ import shlex
 import stat
 import weakref
 from collections.abc import Iterator
+from itertools import filterfalse
 from pathlib import Path
 
 from identity.cache.envelope import MAX_BYTES, Damaged
@@ -17,10 +18,12 @@ _SAFELY = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 class PrivateDirectory:
     def __init__(self, path: str) -> None:
         """Open or create it. Raises StoreError, with the remedy, if others could write to it."""
-        self.path = path
-        for ancestor in (*Path(path).parents, *Path(os.path.realpath(path)).parents):
+        self.path, real = path, Path(os.path.realpath(path))
+        for ancestor in (*Path(path).parents, *real.parents):
             _check_ancestor(ancestor)
-        os.makedirs(os.path.realpath(path), mode=0o700, exist_ok=True)
+        # Not makedirs: under umask 0 it would make the very ancestors that are refused.
+        for folder in filterfalse(Path.exists, (*reversed(real.parents), real)):
+            folder.mkdir(mode=0o700 if folder == real else 0o775, exist_ok=True)
         self._fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
         # Not at exit: the counters are written then.
         weakref.finalize(self, os.close, self._fd).atexit = False

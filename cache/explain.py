@@ -1,18 +1,20 @@
 """Why a request misses: how it differs from the nearest earlier build."""
 
-import difflib
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain
 
 from identity.cache import lookup
-from identity.cache.artifact import Artifact
 from identity.cache.keys import CompileKey, Request, working_directory
 from identity.cache.store import Store
 from identity.headers.manifest import Manifest, Reader, Unreadable, locate
 from identity.libraries import Binary
 from identity.records import diff, record
 from identity.toolchain.job import Compiler
+from identity.toolchain.options import PASSING
+
+_REASONS_SHOWN = 10  # a new toolkit changes hundreds of headers
 
 
 @record("identity.explanation")
@@ -25,17 +27,22 @@ class Explanation:
 def explain(store: Store, request: Request, roots: tuple[str, ...]) -> Explanation:
     """Compiles nothing, and changes no entry."""
     reader = Reader(roots)
-    compared: list[tuple[Artifact, tuple[str, ...]]] = []
+    compared = []
     for earlier in chain(lookup.indexed(store, request), lookup.indexed(store, request.name)):
         if lookup.confirm(earlier, request, roots):
             return Explanation(True, earlier.key, ())
         if earlier.inputs:
-            reasons = tuple(differences(earlier.inputs, request, reader))
-            compared.append((earlier, reasons or ("links between its headers changed",)))
+            before = earlier.inputs.request
+            reasons = [*differences(earlier.inputs, request, reader)]
+            # Another compiler, or another text under the same name, is one reason but far away.
+            far = before.compiler.name != request.compiler.name, before.source != request.source
+            compared.append(((*far, len(reasons)), earlier.key, reasons))
     if not compared:
         return Explanation(False, None, (f"no earlier build of {request.name} is in the cache",))
-    nearest, reasons = min(compared, key=lambda pair: len(pair[1]))
-    return Explanation(False, nearest.key, reasons)
+    _, nearest, reasons = min(compared, key=lambda candidate: candidate[0])
+    if len(reasons) > _REASONS_SHOWN + 1:
+        reasons[_REASONS_SHOWN:] = [f"and {len(reasons) - _REASONS_SHOWN} more"]
+    return Explanation(False, nearest, tuple(reasons or ["links between its headers changed"]))
 
 
 def differences(earlier: CompileKey, request: Request, reader: Reader) -> Iterator[str]:
@@ -72,29 +79,36 @@ def _shown(value: object) -> object:
 
 
 def _options(before: Sequence[str], after: Sequence[str]) -> Iterator[str]:
-    if sorted(before) == sorted(after):
-        yield "the order of the options changed"
-        return
-    removed: list[str] = []
-    added: list[str] = []
-    for tag, i, j, k, m in difflib.SequenceMatcher(None, before, after).get_opcodes():
-        if tag != "equal":
-            removed += before[i:j]
-            added += after[k:m]
-    for old in removed:
-        flag, _, value = old.partition("=")
-        new = next((new for new in added if re.match(re.escape(flag) + "(=|$)", new)), None)
-        if new is None:
-            yield f"option {old} removed"
+    old, new = Counter(_joined(before)), Counter(_joined(after))
+    if old == new:
+        yield "the order or spelling of the options changed"
+    added = list((new - old).elements())
+    for option in (old - new).elements():
+        flag, value = _split(option)
+        if successor := next((other for other in added if _split(other)[0] == flag), None):
+            added.remove(successor)
+            yield f"option {flag} {value or 'set'} -> {_split(successor)[1] or 'set'}"
         else:
-            added.remove(new)
-            now = new.partition("=")[2]
-            yield (
-                f"option {flag} {value or 'set'} -> {now or 'set'}"
-                if new != old
-                else f"option {old} moved"
-            )
-    yield from (f"option {new} added" for new in added)
+            yield f"option {option} removed"
+    yield from (f"option {option} added" for option in added)
+
+
+def _joined(options: Sequence[str]) -> list[str]:
+    """Each option as one text, with its value."""
+    joined: list[str] = []
+    for option in options:
+        if joined and joined[-1] in ("-D", "-U"):
+            joined[-1] += option
+        elif joined and (PASSING.fullmatch(joined[-1]) or not option.startswith("-")):
+            joined[-1] += f"={option}"
+        else:
+            joined.append(option)
+    return joined
+
+
+def _split(option: str) -> tuple[str, str]:
+    flag, _, value = re.sub(r"^-O(?=\d)", "-O=", option).partition("=")
+    return flag, value
 
 
 def _compiler(before: Compiler, after: Compiler) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """`identity compile`"""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -7,8 +8,10 @@ import click
 
 from identity import cache
 from identity.cli import flags
+from identity.cli.outputs import check_outputs
 from identity.cli.terminal import print_json, say, size
 from identity.errors import InputError
+from identity.headers.manifest import locate
 
 
 @click.command("compile")
@@ -18,9 +21,12 @@ from identity.errors import InputError
 @flags.as_json
 def command(source: Path, output: Path, build: dict[str, Any], as_json: bool) -> None:
     """Compile SOURCE through the cache."""
+    check_outputs([output], [source])
     artifact = cache.compile(source, **build)
-    if output.exists() and output.samefile(source):
-        raise InputError(f"{output} is the source itself; choose another name for the output")
+    if output.exists() and artifact.inputs:
+        headers = (locate(name, artifact.roots) for name in artifact.inputs.manifest.files)
+        if any(map(output.samefile, filter(os.path.exists, headers))):
+            raise InputError(f"{output} is a header of {source}; choose another name")
     output.write_bytes(artifact.data)
     if artifact.log:
         say(artifact.log.rstrip(), err=True)

@@ -49,12 +49,23 @@ def _compare(a: Any, b: Any, path: tuple[str, ...], matters: bool) -> Iterator[D
         order_a, order_b = [name for name in a if name in b], [name for name in b if name in a]
         if order_a != order_b:
             yield Difference((*path, "order"), order_a, order_b, matters)
+    elif _holds_records(a) and isinstance(b, tuple | list) and len(a) == len(b):
+        for position, (x, y) in enumerate(zip(a, b, strict=True)):
+            yield from _compare(x, y, (*path, str(position)), matters)
     elif frame_value(a) != frame_value(b):  # not ==, for which 1 is True and 0.0 is -0.0
         yield Difference(path, to_json(a), to_json(b), matters)
 
 
 def _are_records(value: object) -> bool:
     return isinstance(value, tuple | list) and all(map(is_record, value))
+
+
+def _holds_records(value: object) -> bool:
+    """Whether this is a sequence with a record at any depth."""
+    return isinstance(value, tuple | list) and any(
+        is_record(item) or _holds_records([*item.values()] if isinstance(item, Mapping) else item)
+        for item in value
+    )
 
 
 def _by_label(records: Sequence[Any]) -> dict[str, Any]:

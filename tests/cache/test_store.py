@@ -11,14 +11,16 @@ from identity import IdentityWarning
 from identity.cache import envelope, get_or_build
 from identity.errors import InputError
 from identity.libraries import Binary
-from tests.support import build, forget, value
+from tests.support import build, finish, forget, start, value
 
 
 def mode(path):
     return stat.S_IMODE(path.stat().st_mode)
 
 
-def test_the_store_is_private_whatever_the_umask(store_dir):
+def test_the_store_is_private_whatever_the_umask(tmp_path, monkeypatch):
+    store_dir = tmp_path / ".cache/identity"
+    monkeypatch.setenv("IDENTITY_CACHE_DIR", str(store_dir))
     before = os.umask(0)
     try:
         build()
@@ -26,6 +28,7 @@ def test_the_store_is_private_whatever_the_umask(store_dir):
         os.umask(before)
     assert mode(store_dir) == 0o700
     assert {mode(path) for path in store_dir.iterdir()} == {0o600}
+    assert finish(start("print(build().origin)")) == "disk"
 
 
 def replace_with(make):

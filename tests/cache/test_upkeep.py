@@ -77,7 +77,9 @@ def test_neither_a_hit_nor_a_miss_lists_the_folder(monkeypatch):
         ({}, {"options": ["-DBK=64", "-DA"]}, "option -DBK 32 -> 64"),
         ({}, {"options": ["-DBK=32"]}, "option -DA removed"),
         ({}, {"options": ["-DBK=32", "-DA", "-DB"]}, "option -DB added"),
-        ({}, {"options": ["-DA", "-DBK=32"]}, "the order of the options changed"),
+        ({}, {"options": ["-DA", "-DBK=32"]}, "the order or spelling of the options changed"),
+        ({}, {"options": ["-D", "BK=64", "-DA"]}, "option -DBK 32 -> 64"),
+        ({}, {"options": ["-DBK=32", "-DA", "-Xptxas", "-O2"]}, "option -Xptxas=-O2 added"),
         ({}, {"arch": "sm_80"}, "arch sm_90 -> sm_80"),
         ({}, {"revisions": {"schema": 2}}, "revisions schema unset -> 2"),
         ({}, {"prelude": "#define V 3"}, "kernel.cu changed"),
@@ -95,3 +97,15 @@ def test_a_miss_logs_how_it_differs_from_the_nearest_build(
     with caplog.at_level(logging.INFO, "identity.cache"):
         build(**usual | keywords)
     assert [message.partition(": ")[2] for message in caplog.messages] == [reason]
+
+
+def test_the_nearest_build_is_of_the_same_text_however_many_headers_changed(workdir, caplog):
+    names = [f"{letter}.h" for letter in "abcdefghijklm"]
+    prelude = "".join(f'#include "{name}"\n' for name in names)
+    write(dict.fromkeys(names, "#define V 1"))
+    build(prelude), build("#define V 9")
+    write(dict.fromkeys(names, "#define V 2"))
+    with caplog.at_level(logging.INFO, "identity.cache"):
+        build(prelude)
+    reasons = [*(f"{name} changed" for name in names[:10]), "and 3 more"]
+    assert caplog.messages == [f"compiling kernel.cu: {'; '.join(reasons)}"]

@@ -35,13 +35,15 @@ def test_compile_writes_the_artifact_that_it_describes():
         (("nothing.cu", "-o", "out", "--arch", "sm_90"), "nothing.cu cannot be read"),
         (("k.cu", "-o", "out", "--arch", "sm_90"), 'cannot open source file "tile.h"'),
         ((*BUILD, "-o", "no/such/out"), "no/such/out"),
-        ((*BUILD, "-o", "./k.cu"), "the source itself"),
+        ((*BUILD, "-o", "./k.cu"), "is also an input"),
+        ((*BUILD, "-o", "inc/tile.h"), "is a header of k.cu"),
         (("\x1b[2Jk.cu", "-o", "out"), "\\x1b[2Jk.cu"),
     ],
 )
 def test_a_failure_is_one_message_and_status_2(arguments, message):
     assert message in run("compile", *arguments, status=2)
     assert Path("k.cu").read_text().startswith("#include")
+    assert Path("inc/tile.h").read_text() == "#define V BK"
     assert not Path("out").exists()
 
 

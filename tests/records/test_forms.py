@@ -70,6 +70,11 @@ def test_two_unknowns_are_never_the_same():
     assert str(change) == "sha256: unknown -> unknown"
 
 
+def test_an_unknown_is_seen_inside_plain_containers():
+    nested = [1, {"used": [("blas", Binary("a", None))]}]
+    assert [str(c) for c in diff(nested, nested)] == ["1.used.0.1.sha256: unknown -> unknown"]
+
+
 def test_an_artifact_set_is_ordered_and_has_no_duplicates():
     a, b = (
         ("a", ArtifactIdentity("1", Kind.PTX, "2")),
