@@ -1,6 +1,8 @@
 """Reproducible, auditable CUDA builds and runs.
 
 Names are imported on first use, so `import identity` costs next to nothing.
+
+PYTEST_DONT_REWRITE: pytest would warn that a plugin's package was imported before it started.
 """
 
 from importlib import import_module
