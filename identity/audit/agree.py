@@ -58,7 +58,7 @@ def agree(
         facts = {
             name: fact
             for name, fact in of_this_process(values or {}, launches or False, ranks.ordinal)
-            if not any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+            if not any(_covers(pattern, name) for pattern in patterns)
         }
         mine = Rank(facts, None, socket.gethostname())
     except Exception as error:  # raising here would leave the other ranks waiting
@@ -69,12 +69,19 @@ def agree(
         return digest(mine)
     # As JSON: torch's own object collectives would unpickle what other machines send.
     texts = ranks.gather(zlib.compress(json.dumps(to_json(mine)).encode()))
-    everyone = (from_json(Rank, json.loads(zlib.decompress(text))) for text in texts)
+    everyone = [from_json(Rank, json.loads(zlib.decompress(text))) for text in texts]
     lines = tuple(disagreements(zip(ranks.numbers, everyone, strict=True)))
     more = [f"and {len(lines) - _LINES_SHOWN} more"] * (len(lines) > _LINES_SHOWN)
     message = "\n  ".join([f"the {len(texts)} ranks do not agree:", *lines[:_LINES_SHOWN], *more])
-    remedy = "Make them the same, or pass the names of what may differ as ignore=[...]."
-    raise DisagreementError(f"{message}\n{remedy}", lines)
+    if not any(rank.failure for rank in everyone):
+        message += "\nMake them the same, or pass the names of what may differ as ignore=[...]."
+    raise DisagreementError(message, lines)
+
+
+def _covers(pattern: str, name: str) -> bool:
+    """A name stands for its parts too: "policy torch" for "policy torch.cudnn"."""
+    is_part = name.startswith(tuple(pattern + separator for separator in ".[ "))
+    return is_part or name == pattern or fnmatchcase(name, pattern)
 
 
 def disagreements(ranks: Iterable[tuple[int, Rank]]) -> Iterator[str]:

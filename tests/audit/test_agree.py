@@ -105,7 +105,8 @@ torch.backends.cudnn.benchmark = odd
 ask("policy")
 build(f"#define V {2 + odd}", name="tail.cu")
 ask("artifact")
-ask("ignored", ignore=["artifact tail*", "policy torch.cudnn_benchmark"])
+ignore = ["artifact tail*", "policy torch", "value tiles", "launches step"]
+ask("ignored", {"tiles": {(1, 1): odd}}, launches=launches(1 + odd), ignore=ignore)
 if len(sys.argv) > 5:
     ctypes.CDLL(sys.argv[5 + odd])
     ask("library")
