@@ -56,13 +56,11 @@ def list_entries(as_json: bool) -> None:
         return print_json({"entries": entries})
     if not entries:
         return say("The cache is empty.")
-    return print_table(
-        (
-            (e.key[:12], e.name, e.kind, e.arch or "", size(e.bytes), e.headers, e.last_used)
-            for e in entries
-        ),
-        header=("key", "name", "kind", "target", "size", "headers", "last used"),
+    rows = (
+        (e.key[:12], e.name, e.kind, e.arch or "", size(e.bytes), e.headers, e.last_used)
+        for e in entries
     )
+    return print_table([("key", "name", "kind", "target", "size", "headers", "last used"), *rows])
 
 
 @command.command("explain")

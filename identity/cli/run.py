@@ -63,8 +63,6 @@ def command(
         raise InputError(f"{script} cannot be run: there is no such file")
     report = _of_this_rank(output or _DEFAULT)
     check_outputs([report], [script, *args])
-    if not os.access(report if report.exists() else report.parent, os.W_OK):
-        raise InputError(f"{report} cannot be written: permission denied; choose another with -o")
 
     orders = {
         "pid": os.getpid(),
@@ -137,18 +135,6 @@ def _report(orders: dict[str, Any]) -> None:
 
 
 def _write(path: str) -> None:
-    from identity import audit
-    from identity.audit import model, sources
-    from identity.records import from_json, replace, to_json
+    from identity.audit import gather, model, write
 
-    report = audit.report()
-    live = report.runtime.live
-    assert live
-    cupy = sys.modules.get("identity.integrations.cupy_modules")
-    of_cupy = [sources.describe(a, a.name) for a in cupy.artifacts()] if cupy else []
-    # Through JSON, which keeps no payload of a NaN, so that the saved report keeps its digest.
-    graphs = (from_json(model.Graph, to_json(model.Graph(*graph))) for graph in list(_captured))
-    live = replace(
-        live, artifacts=sources.in_order([*live.artifacts, *of_cupy]), graphs=tuple(graphs)
-    )
-    audit.write(replace(report, runtime=replace(report.runtime, live=live)), path)
+    write(gather.from_inside([model.Graph(*graph) for graph in list(_captured)]), path)

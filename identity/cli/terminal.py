@@ -13,6 +13,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
 
 
+def one_line(text: str) -> str:
+    """A file's name cannot start a line of its own."""
+    return printable(text).replace("\n", "\\n")
+
+
 def say(text: str = "", *, err: bool = False) -> None:
     click.echo(printable(text), err=err)
 
@@ -21,21 +26,12 @@ def print_json(value: object) -> None:
     click.echo(json.dumps(to_json(value), indent=2))
 
 
-def print_table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> None:
-    from rich.console import Console
-    from rich.table import Column, Table
-    from rich.text import Text
-
-    cells = [[Text(printable(str(cell))) for cell in row] for row in rows]
-    titles = header or [""] * max(map(len, cells), default=0)
-    columns = (Column(title, overflow="fold") for title in titles)
-    table = Table(*columns, box=None, show_header=bool(header), pad_edge=False)
+def print_table(rows: Iterable[Sequence[object]], indent: str = "") -> None:
+    """A row is one line at any width, so that a path can be copied and searched for."""
+    cells = [[one_line(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
-        table.add_row(*row)
-    console = Console()
-    if not console.is_terminal:
-        console.width = 10_000  # a row stays on one line, for grep
-    console.print(table)
+        click.echo((indent + "  ".join(map(str.ljust, row, widths))).rstrip())
 
 
 def size(count: float) -> str:

@@ -7,7 +7,7 @@ import click
 
 from identity.audit.changes import count
 from identity.audit.model import Report
-from identity.cli.terminal import printable
+from identity.cli.terminal import one_line, print_table, printable
 from identity.cli.views import layout
 from identity.findings import Severity
 
@@ -24,25 +24,21 @@ def show_report(report: Report) -> None:
     for finding in report.findings:
         severity = click.style(finding.severity, fg=_COLOURS[finding.severity], bold=True)
         place = ":".join(str(part) for part in (finding.file, finding.line) if part)
-        click.echo(f"  {severity} [{_line(finding.code)}] {_line(place)}".rstrip())
+        click.echo(f"  {severity} [{one_line(finding.code)}] {one_line(place)}".rstrip())
         click.echo(textwrap.indent(printable(f"{finding.message}\n{finding.remedy}"), "    "))
     click.echo("\n" * bool(report.findings) + f"identity {report.digest}")
     click.echo(tally(report))
 
 
 def show_rows(section: layout.Section) -> None:
-    """A row is one line at any width, so that a path can be copied and searched for."""
-    rows = [list(map(_line, row)) for row in (section.header, *section.rows) if row]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        click.echo(("  " + "  ".join(map(str.ljust, row, widths))).rstrip())
+    print_table(filter(None, (section.header, *section.rows)), indent="  ")
     click.echo()
 
 
 def show_differences(sections: Iterable[layout.Section]) -> None:
     for section in sections:
         heading(section.title)
-        for area, subject, before, after in (map(_line, row) for row in section.rows):
+        for area, subject, before, after in (map(one_line, row) for row in section.rows):
             label = f"  {area:9} {subject}".rstrip()
             if before == after == "unknown":
                 click.echo(label)
@@ -56,7 +52,7 @@ def show_differences(sections: Iterable[layout.Section]) -> None:
 
 
 def heading(text: str) -> None:
-    click.secho(_line(text), bold=True)
+    click.secho(one_line(text), bold=True)
 
 
 def tally(report: Report) -> str:
@@ -64,8 +60,3 @@ def tally(report: Report) -> str:
     words = {Severity.ERROR: "error", Severity.WARNING: "warning", Severity.INFO: "note"}
     parts = [count(severities.count(s), word) for s, word in words.items() if s in severities]
     return f"{', '.join(parts) or 'No findings'}."
-
-
-def _line(text: str) -> str:
-    """A file's name cannot start a line of its own."""
-    return printable(text).replace("\n", "\\n")
