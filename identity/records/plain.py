@@ -55,9 +55,13 @@ def _decode(hint: Any, data: Any, where: str) -> Any:
         return data
     if origin in (tuple, list) and isinstance(data, list | tuple):
         hints = args[:1] * len(data) if origin is list or args[-1] is ... else args
+        if hints == tuple(map(type, data)):  # a manifest is thousands of strings
+            return origin(data)
         if len(hints) == len(data):
             return origin(_decode(hints[i], item, f"{where}[{i}]") for i, item in enumerate(data))
     if origin in (dict, Mapping) and isinstance(data, dict):
+        if set(map(type, data.values())) == {args[1]}:
+            return dict(data)
         return {name: _decode(args[1], item, f"{where}[{name}]") for name, item in data.items()}
     if hasattr(hint, "__domain__") and isinstance(data, dict):
         return _decode_record(hint, data, where)
