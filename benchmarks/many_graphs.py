@@ -49,14 +49,16 @@ def main():
     identity.install(policies=False)
     graphs, seconds = capture_many(torch, model, GRAPHS)
     assert all(len(graph.guard.bindings) == 2 * LAYERS + 1 for graph in graphs)
-    tenth = GRAPHS // 10
-    early, late = statistics.median(seconds[:tenth]), statistics.median(seconds[-tenth:])
+    # Means, since a median would hide a search of all objects in every tenth capture.
+    first, *rest = seconds
+    early, late = statistics.mean(rest[: GRAPHS // 2]), statistics.mean(rest[GRAPHS // 2 :])
     rows = [
         ["a plain capture", f"{statistics.median(plain) * 1e3:.2f} ms", ""],
-        ["the first recorded capture", f"{seconds[0] * 1e3:.0f} ms", ""],
-        [f"each of the first {tenth}", f"{early * 1e3:.2f} ms", ""],
-        [f"each of the last {tenth}", f"{late * 1e3:.2f} ms", ""],
-        ["last / first", f"{late / early:.2f}", "1.5"],
+        ["the first recorded capture", f"{first * 1e3:.0f} ms", ""],
+        ["the median recorded capture", f"{statistics.median(rest) * 1e3:.2f} ms", ""],
+        ["mean of the first half", f"{early * 1e3:.2f} ms", ""],
+        ["mean of the second half", f"{late * 1e3:.2f} ms", ""],
+        ["second / first", f"{late / early:.2f}", "1.5"],
     ]
 
     def check(title, graphs, limit=""):

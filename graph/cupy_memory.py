@@ -10,7 +10,7 @@ from typing import Any
 import cupy
 
 from identity.graph.allocations import Allocation, Index, Region, end, flagged
-from identity.graph.memory import lock
+from identity.graph.memory import lock, young_objects
 
 _POINTERS = {cupy.cuda.MemoryPointer, cupy.cuda.PinnedMemoryPointer}
 _POOLED = {
@@ -56,22 +56,22 @@ def track(value: Any) -> tuple[int, Allocation, object] | None:
     return pointer.ptr, block._identity.allocation, block._identity
 
 
+def track_all(objects: list[Any]) -> None:
+    for pointer in compress(objects, map(_POINTERS.__contains__, map(type, objects))):
+        track(pointer)
+
+
 class Finder:
     """Looks addresses up for one graph, searching among young objects first."""
 
     def __init__(self) -> None:
-        self._searches: list[Callable[[], list[Any]]] = [
-            gc.get_objects,
-            lambda: gc.get_objects(0) + gc.get_objects(1),
-        ]
+        self._searches: list[Callable[[], list[Any]]] = [gc.get_objects, young_objects]
 
     def find(self, address: int, region: Region) -> Allocation | None:
         if found := _owned.find(address):
             return found
         while not (found := _blocks.find(address)) and self._searches:
-            objects = self._searches.pop()()
-            for pointer in compress(objects, map(_POINTERS.__contains__, map(type, objects))):
-                track(pointer)
+            track_all(self._searches.pop()())
         return found
 
 

@@ -2,6 +2,7 @@
 
 import bisect
 import ctypes
+import gc
 import sys
 import threading
 from collections.abc import Sequence
@@ -19,6 +20,21 @@ def adapters() -> dict[str, Any]:
     """The module that knows each framework's memory, for the frameworks that are imported."""
     names = [name for name in ("torch", "cupy") if name in sys.modules]
     return {name: import_module(f"identity.graph.{name}_memory") for name in names}
+
+
+def young_objects() -> list[Any]:
+    return gc.get_objects(0) + gc.get_objects(1)
+
+
+def track_young() -> None:
+    """For the start of a capture, whose own work would age the inputs that were just made for it.
+
+    An old array is found only by a search of all objects, which grows with every graph.
+    """
+    objects = young_objects()
+    with lock:
+        for adapter in adapters().values():
+            adapter.track_all(objects)
 
 
 class Locator:

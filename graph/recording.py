@@ -80,6 +80,7 @@ class Recording:
         self._ties: dict[Allocation, object] = {}
         self._nodes: list[nodes.RawNode] | None = None
         self._place = survey.place()
+        memory.track_young()
         self._survey()
         self._notebook = Notebook()
         memory.scrub_stack()

@@ -21,7 +21,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from identity.graph.allocations import Allocation, Index, Region, buffer_at, end, flagged
 from identity.graph.changes import Probe
-from identity.graph.memory import lock
+from identity.graph.memory import lock, young_objects
 from identity.graph.recorder import OWN
 from identity.graph.torch_layout import storage_offsets
 
@@ -136,7 +136,7 @@ class Finder:
         self._kept = pools
         pool = self._pool = pools[0] if pools else None
         self._searches: dict[str, Callable[[], list[Any]]] = {
-            "young": lambda: gc.get_objects(0) + gc.get_objects(1),
+            "young": young_objects,
             "all": gc.get_objects,
         }
         self._segments: dict[Region, Allocation] = {}

@@ -395,3 +395,18 @@ def test_thousands_of_captures_leak_nothing():
     blocks_after, device_after = captures(2000)
     assert blocks_after - blocks < 2000 / 4  # a leak would be an object or more for each
     assert (device_after, len(identity.graph.live())) == (device, guards)
+
+
+def test_an_input_made_for_a_capture_is_bound_without_a_search_of_all_objects(monkeypatch):
+    """One such search for each graph would make recording a server's graphs quadratic."""
+    asked, get_objects = [], gc.get_objects
+    monkeypatch.setattr(gc, "get_objects", lambda *age: asked.append(age) or get_objects(*age))
+    gc.collect()
+    hidden = [[ones()]]  # too deep to be found by its name
+    with capture() as graph:
+        gc.collect(1)  # as the capture's own objects set off now and then
+        hidden[0][0] * 2
+    assert asked
+    assert () not in asked
+    hidden.clear()
+    assert list(causes(graph).values()) == ["memory"]
