@@ -20,7 +20,7 @@ KERNELS = {
     .replace('#include "include/tile.h"', "constexpr int TILE = 256;"),
 }
 PROCESSES = 7
-MISSES = 5
+MISSES = 15  # on a shared machine, one compile differs from the next by a fifth
 
 
 def medians(runs):
