@@ -62,7 +62,8 @@ def differences(earlier: CompileKey, request: Request, reader: Reader) -> Iterat
                 title = " ".join(path).replace("folders", "number of include folders")
                 yield f"{title} {_shown(change.before)} -> {_shown(change.after)}"
     yield from _compiler(before.compiler, request.compiler)
-    if before.folders == request.folders:  # otherwise its rooted names mean other folders
+    # Otherwise its rooted names mean other folders, or files that this compiler does not read.
+    if (before.folders, before.compiler.name) == (request.folders, request.compiler.name):
         yield from _headers(earlier.manifest, reader)
     if (place := earlier.location) and not place.is_here(tuple(reader.roots)):
         was, now = (place.directory, *place.roots), (working_directory(), *reader.roots)

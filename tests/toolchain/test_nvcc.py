@@ -211,3 +211,12 @@ def test_an_old_nvcc_is_refused_with_both_versions(monkeypatch):
     monkeypatch.setenv("IDENTITY_NVCC", "nvcc")
     with pytest.raises(ToolchainError, match=r"(?s)12\.9 or later.*--version.*11\.8\.89"):
         build(compiler="nvcc")
+
+
+def test_a_miss_under_another_compiler_blames_no_header(monkeypatch):
+    Path("v.h").write_text("#define V 1")
+    build('#include "v.h"', compiler="nvcc")
+    Path("v.h").write_text("#define V 2")
+    monkeypatch.setenv("IDENTITY_FAIL_ON_MISS", "1")
+    with pytest.raises(identity.CacheMissError, match=r"compiler nvcc -> nvrtc$"):
+        build('#include "v.h"')
