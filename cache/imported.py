@@ -143,12 +143,13 @@ def _why(store: Store, request: Request, job: Job) -> str:
         fits = portable.folders == request.folders
         manifest = _expected(artifact) if fits else _inputs(artifact).manifest
         earlier = CompileKey(portable, manifest, _inputs(artifact).location)
-        found = list(differences(earlier, request, Reader(artifact.roots)))
-        return found or ["it was not imported from a bundle"]
+        return list(differences(earlier, request, Reader(artifact.roots)))
 
     earlier = [*lookup.indexed(store, request), *lookup.indexed(store, request.name)]
     compared = sorted((reasons(artifact) for artifact in _placed(earlier, job)), key=len)
-    return "; ".join(compared[0]) if compared else f"no bundle with {job.name} has been imported"
+    if not compared:
+        return f"no bundle with {job.name} has been imported"
+    return "; ".join(compared[0]) or "it was not imported from a bundle"
 
 
 def _cannot_compile(what: Job | Artifact) -> NoReturn:

@@ -174,6 +174,15 @@ def test_with_no_compiler_every_change_is_a_miss_that_says_why(ship):
         build(arch="hopper")
 
 
+def test_with_no_compiler_a_local_build_is_told_from_one_for_another_target(monkeypatch):
+    build()
+    build(arch="sm_80")
+    monkeypatch.setenv("IDENTITY_NO_COMPILER", "1")
+    for arch in ("sm_90", "sm_80"):
+        with pytest.raises(CacheMissError, match="it was not imported from a bundle"):
+            build(arch=arch)
+
+
 def test_with_no_compiler_the_toolkits_headers_may_be_missing_but_not_different(ship, monkeypatch):
     write({"toolkit/cuda_v.h": "#define V 1"})
     tools = toolchain.select("nvrtc", store.current().hashes)
