@@ -9,7 +9,9 @@ from identity.artifacts import Kind
 from identity.errors import DriverError, InputError, ToolchainError
 from identity.toolchain.job import Toolchain
 
-_ARCH = re.compile(r"(sm|compute)_(\d{2,3})[af]?")
+_ARCH = re.compile(r"(sm|compute)_([1-9]\d{1,2})([af]?)")
+# The first target with each suffix: for one architecture alone, and for its family.
+_FIRST = {"": 0, "a": 90, "f": 100}
 
 
 def resolve(toolchain: Toolchain, arch: str | None, kind: Kind) -> tuple[str, Kind]:
@@ -29,6 +31,11 @@ def resolve(toolchain: Toolchain, arch: str | None, kind: Kind) -> tuple[str, Ki
     match = _ARCH.fullmatch(arch) if isinstance(arch, str) else None
     if not match or int(match[2]) not in known:
         raise InputError(f"{_title(toolchain)} has no target {arch!r}; it knows {_list(known)}")
+    if int(match[2]) < (first := _FIRST[match[3]]):
+        raise InputError(
+            f"there is no target {arch!r}: the suffix {match[3]} begins with sm_{first}; "
+            f"ask for {arch[:-1]}"
+        )
     if match[1] == "compute" and kind is Kind.CUBIN:
         raise InputError(f"{arch} has no machine code; ask for sm_{match[2]}, or for kind ptx")
     return arch, kind

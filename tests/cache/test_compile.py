@@ -319,3 +319,17 @@ def test_a_first_miss_that_looks_in_the_working_directory_compiles_once():
     """
     let_files_settle()
     assert finish(start(code)) == "compiled"
+
+
+@pytest.mark.parametrize(
+    ("arch", "message"),
+    [("sm_80a", "ask for sm_80"), ("sm_90f", "ask for sm_90"), ("sm_090", "has no target")],
+)
+def test_a_target_that_does_not_exist_is_not_blamed_on_the_source(arch, message):
+    with pytest.raises(InputError, match=message):
+        build(arch=arch)
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100f"])
+def test_the_first_target_with_each_suffix_compiles(arch):
+    assert f".target {arch}".encode() in build(arch=arch).data
