@@ -13,26 +13,25 @@ from identity.audit import comparison, document, enforcement, gather
 from identity.audit.model import Report, Source
 from identity.audit.sources import Build
 from identity.cli import flags
+from identity.cli.flags import FILE
 from identity.cli.outputs import check_outputs, spare_other_files
 from identity.cli.terminal import print_json, say
 from identity.cli.views.text import show_report
 from identity.policies import rules as project
 
-_FILE = click.Path(path_type=Path, dir_okay=False)
-
 
 @click.command("audit")
-@click.argument("sources", nargs=-1, type=_FILE, metavar="[SOURCE]...")
+@click.argument("sources", nargs=-1, type=FILE, metavar="[SOURCE]...")
 @flags.build
 @flags.as_json
-@click.option("-o", "output", type=_FILE, metavar="REPORT", help="Save the report as JSON.")
-@click.option("--html", type=_FILE, help="Save the report as a page.")
+@click.option("-o", "output", type=FILE, metavar="REPORT", help="Save the report as JSON.")
+@click.option("--html", type=FILE, help="Save the report as a page.")
 @click.option("--pid", type=click.IntRange(min=1), metavar="PID", help="Audit a running process.")
-@click.option("--from", "saved", type=_FILE, metavar="REPORT", help="Audit a saved report.")
-@click.option("--rules", "rules_file", type=_FILE, help="[default: those in pyproject.toml]")
-@click.option("--against", type=_FILE, metavar="REPORT", help="Fail on drift from this report.")
+@click.option("--from", "saved", type=FILE, metavar="REPORT", help="Audit a saved report.")
+@click.option("--rules", "rules_file", type=FILE, help="[default: those in pyproject.toml]")
+@click.option("--against", type=FILE, metavar="REPORT", help="Fail on drift from this report.")
 @click.option("--rebuild", is_flag=True, help="Check that fresh builds give the same bytes.")
-@click.option("--sign", "key_file", type=_FILE, metavar="KEY", help="Sign what -o or --json gives.")
+@click.option("--sign", "key_file", type=FILE, metavar="KEY", help="Sign what -o or --json gives.")
 def command(
     sources: tuple[Path, ...],
     build: dict[str, Any],

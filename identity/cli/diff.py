@@ -6,19 +6,18 @@ import click
 
 from identity.audit import comparison, cubins, document
 from identity.cli import flags
+from identity.cli.flags import FILE
 from identity.cli.outputs import check_outputs, spare_other_files
 from identity.cli.terminal import print_json, say
 from identity.cli.views import layout, page
 from identity.cli.views.text import heading, show_differences, show_rows
 from identity.errors import InputError
 
-_FILE = click.Path(path_type=Path, dir_okay=False)
-
 
 @click.command("diff")
-@click.argument("files", nargs=-1, required=True, type=_FILE, metavar="A B [C]...")
+@click.argument("files", nargs=-1, required=True, type=FILE, metavar="A B [C]...")
 @flags.as_json
-@click.option("--html", type=_FILE, help="Save the differences as a page.")
+@click.option("--html", type=FILE, help="Save the differences as a page.")
 def command(files: tuple[Path, ...], as_json: bool, html: Path | None) -> None:
     """Say what differs between reports, or between two cubins.
 
