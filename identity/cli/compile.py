@@ -16,12 +16,14 @@ from identity.headers.manifest import locate
 
 @click.command("compile")
 @click.argument("source", type=click.Path(path_type=Path))
-@click.option("-o", "output", required=True, type=click.Path(path_type=Path), help="The binary.")
+@click.option("-o", "output", required=True, type=flags.FILE, metavar="FILE", help="The binary.")
 @flags.build
 @flags.as_json
 def command(source: Path, output: Path, build: dict[str, Any], as_json: bool) -> None:
     """Compile SOURCE through the cache."""
     check_outputs([output], [source])
+    if output.suffix == ".cu" and output.exists():  # as after `compile -o *.cu`
+        raise InputError(f"{output} exists and is a source; choose another name")
     artifact = cache.compile(source, **build)
     if output.exists() and artifact.inputs:
         headers = (locate(name, artifact.roots) for name in artifact.inputs.manifest.files)

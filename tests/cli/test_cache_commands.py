@@ -35,6 +35,8 @@ def test_compile_writes_the_artifact_that_it_describes():
         (("nothing.cu", "-o", "out", "--arch", "sm_90"), "nothing.cu cannot be read"),
         (("k.cu", "-o", "out", "--arch", "sm_90"), 'cannot open source file "tile.h"'),
         ((*BUILD, "-o", "no/such/out"), "no/such/out"),
+        ((*BUILD, "-o", "inc"), "'inc' is a directory"),
+        (("-o", "k.cu", "other.cu", "--arch", "sm_90"), "k.cu exists and is a source"),
         ((*BUILD, "-o", "./k.cu"), "is also an input"),
         ((*BUILD, "-o", "inc/tile.h"), "is a header of k.cu"),
         (("\x1b[2Jk.cu", "-o", "out"), "\\x1b[2Jk.cu"),
