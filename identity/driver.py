@@ -21,7 +21,7 @@ def call(name: str, *arguments: Any) -> Any:
         status, *results = function(*arguments)
     except RuntimeError as error:  # no libcuda, or one that lacks this function
         raise DriverError(
-            f"{name} is not available ({error}); install an NVIDIA driver for CUDA 12 or later"
+            f"{name} is not available ({error}); install an NVIDIA driver for CUDA 12.4 or later"
         ) from error
     if status:
         raise DriverError(f"{name} failed: {status.name}", int(status))
