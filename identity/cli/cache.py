@@ -13,7 +13,7 @@ from identity.cache.explain import explain
 from identity.cache.keys import Request
 from identity.cache.shelves import Removal
 from identity.cli import flags, fleet
-from identity.cli.terminal import print_json, print_table, say, size
+from identity.cli.terminal import amount, print_json, print_table, say, size
 from identity.headers.manifest import Reader
 from identity.records import to_json
 
@@ -121,5 +121,4 @@ def _report(removal: Removal, as_json: bool) -> None:
     if as_json:
         print_json(removal._asdict())
     else:
-        freed, left = size(removal.bytes), size(removal.bytes_left)
-        say(f"Removed {removal.entries} entries ({freed}); {left} left.")
+        say(f"Removed {amount(removal.entries, removal.bytes)}; {size(removal.bytes_left)} left.")

@@ -8,7 +8,7 @@ import click
 
 from identity.cache import store as stores
 from identity.cli import flags
-from identity.cli.terminal import print_json, say, size
+from identity.cli.terminal import amount, print_json, say
 from identity.errors import InputError
 
 if TYPE_CHECKING:
@@ -94,5 +94,5 @@ def _report(verb: str, summary: "Summary", as_json: bool) -> None:
     if as_json:
         print_json(summary)
     else:
-        entries = f"{summary.entries} {'entry' if summary.entries == 1 else 'entries'}"
-        say(f"{verb} {entries} ({size(summary.bytes)}), signed by the key {summary.signer:.16}.")
+        entries = amount(summary.entries, summary.bytes)
+        say(f"{verb} {entries}, signed by the key {summary.signer:.16}.")

@@ -40,3 +40,7 @@ def size(count: float) -> str:
             break
         count /= 1024
     return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+
+
+def amount(entries: int, total_bytes: int) -> str:
+    return f"{entries} {'entry' if entries == 1 else 'entries'} ({size(total_bytes)})"

@@ -82,6 +82,12 @@ def test_list_verify_prune_and_clear(store_dir):
     assert "empty" in run("cache", "list")
 
 
+def test_clear_counts_what_it_removed():
+    run("compile", *BUILD, "-o", "out")
+    assert run("cache", "clear").startswith("Removed 1 entry (")
+    assert run("cache", "clear") == "Removed 0 entries (0 B); 0 B left.\n"
+
+
 def test_upkeep_of_a_refused_store_says_how_to_mend_it(store_dir):
     store_dir.mkdir()
     store_dir.chmod(0o777)
