@@ -48,7 +48,11 @@ def build(toolchain: Toolchain, job: Job, on_refusal: Callable[[], None]) -> Bui
     threading.Thread(target=analyse, name="identity-analyser", daemon=True).start()
     analysed_first = bool(wait([pending], _HEAD_START).done)
     started = time.time_ns()
-    output = toolchain.compile(job)
+    try:
+        output = toolchain.compile(job)
+    except Exception:
+        wait([pending])  # or a program that now exits would leave the analyser's temporary files
+        raise
     analysis = pending.result()
 
     def is_recent(status: os.stat_result) -> bool:

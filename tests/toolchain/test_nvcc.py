@@ -12,6 +12,7 @@ import pytest
 
 import identity
 from identity.errors import InputError, ToolchainError
+from identity.toolchain import nvcc_analysis
 from tests.headers.support import codes, job_of, tools, write
 from tests.support import KERNEL, build, value
 
@@ -155,6 +156,14 @@ def test_a_copy_of_a_once_only_header_must_mean_the_same_whether_gcc_skips_it_or
 def test_a_compile_error_shows_the_log_under_the_sources_name():
     with pytest.raises(identity.CompileError, match=r'\nkernel\.cu\(2\): error.*"V" is undefined'):
         build("", compiler="nvcc")
+    assert os.listdir(tempfile.tempdir) == []
+
+
+def test_an_error_that_comes_before_the_analysis_ends_leaves_no_files(monkeypatch):
+    search = nvcc_analysis._search
+    monkeypatch.setattr(nvcc_analysis, "_search", lambda *given: time.sleep(2) or search(*given))
+    with pytest.raises(identity.CompileError, match="stop"):
+        build("#error stop", compiler="nvcc")
     assert os.listdir(tempfile.tempdir) == []
 
 
