@@ -7,6 +7,7 @@ from importlib import metadata
 import pytest
 
 import identity
+from tests.headers.support import tools
 from tests.support import REPO, forget, write
 
 VARIADIC = re.compile(r"class\.\.\. _Tp>(\s+struct tuple_(size|element);)")
@@ -37,8 +38,9 @@ def test_a_cute_kernel_is_served(tmp_path):
         )
     except metadata.PackageNotFoundError:
         pytest.skip("needs nvidia-cutlass")
-    # CuTe 4.2 declares these two as variadic, which the CCCL of newer toolkits rejects.
-    for header in include.glob("cute/**/*.hpp"):
+    # CuTe 4.2 declares these two as variadic, as CUDA 12's CCCL does. Newer ones reject that.
+    newer = not tools("nvrtc").compiler.version.startswith("12.")
+    for header in include.glob("cute/**/*.hpp") if newer else ():
         mended, count = VARIADIC.subn(r"class _Tp>\1", header.read_text())
         if count:
             write({tmp_path / header.relative_to(include): mended})
