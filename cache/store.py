@@ -4,6 +4,7 @@ Each entry is one file, "<key>.<shelf>", whose modification time is when it was 
 """
 
 import enum
+import errno
 import os
 from collections import Counter
 from typing import Any
@@ -134,10 +135,9 @@ class Store:
         self.note(Shelf.HASH, slot(Shelf.HASH, stamp), sha256)
 
     def _explain(self, error: OSError) -> str:
-        return (
-            f"{self.path}: {error.strerror}; free some space or make it writable, "
-            "or set IDENTITY_CACHE_DIR to another folder"
-        )
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = "free some space" if full else "make it a writable folder"
+        return f"{self.path}: {error.strerror}; {remedy}, or set IDENTITY_CACHE_DIR to another"
 
 
 _stores: dict[str, Store] = {}
