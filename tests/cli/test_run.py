@@ -11,6 +11,8 @@ from identity import audit
 from tests.support import REPO, write
 
 RUN = ["-m", "identity", "run"]
+# A job that a shell starts in the background inherits SIGINT as ignored.
+INTERRUPT = "from signal import *; signal(SIGINT, default_int_handler); raise_signal(SIGINT)"
 SHOW = """
 import json, os, signal, sys
 main = sys.modules["__main__"]
@@ -59,7 +61,7 @@ def test_the_script_sees_what_plain_python_shows_it(options, arguments):
         ("def f(): open('missing')\nf()", 1),
         ("import warnings; warnings.warn('careful')", 0),
         ("def (", 1),
-        ("import signal; signal.raise_signal(signal.SIGINT)", -signal.SIGINT),
+        (INTERRUPT, -signal.SIGINT),
     ],
 )
 def test_it_ends_as_under_plain_python_and_leaves_a_report(script, status):
