@@ -13,6 +13,13 @@ from identity.files import SETTLING_NS
 
 REPO = Path(__file__).parent.parent
 KERNEL = '\nextern "C" __global__ void k(int* o) { *o = V; }\n'
+PROJECT = """
+[[tool.identity.kernels]]
+source = "k.cu"
+include_dirs = ["inc"]
+defines = ["BK=32"]
+architectures = ["sm_80", "sm_90"]
+"""
 
 
 def build(prelude="#define V 1", **keywords):

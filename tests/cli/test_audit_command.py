@@ -9,16 +9,9 @@ import identity
 from identity import device, toolchain
 from identity.files import FileHashes
 from tests.audit.support import RECORDED, codes, run, run_apart
-from tests.support import KERNEL, write
+from tests.support import KERNEL, PROJECT, write
 
 BUILD = ("k.cu", "-I", "inc", "-D", "BK=32", "--arch", "sm_90")
-PROJECT = """
-[[tool.identity.kernels]]
-source = "k.cu"
-include_dirs = ["inc"]
-defines = ["BK=32"]
-architectures = ["sm_80", "sm_90"]
-"""
 
 
 @pytest.fixture(autouse=True)

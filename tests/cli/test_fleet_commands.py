@@ -7,15 +7,7 @@ from click.testing import CliRunner
 import identity
 from identity.cli import main
 from tests.cache.fleet import Fleet, files_in
-from tests.support import KERNEL, write
-
-PROJECT = """
-[[tool.identity.kernels]]
-source = "k.cu"
-include_dirs = ["inc"]
-defines = ["BK=32"]
-architectures = ["sm_80", "sm_90"]
-"""
+from tests.support import KERNEL, PROJECT, write
 
 
 @pytest.fixture(autouse=True)
