@@ -14,19 +14,12 @@ def keys(tmp_path):
     return signing.private_key(tmp_path / "key"), signing.public_key(public)
 
 
-def test_a_private_key_is_private(keys, tmp_path):
+def test_a_private_key_is_private_and_plain_pkcs8(keys, tmp_path):
     assert stat.S_IMODE((tmp_path / "key").stat().st_mode) == 0o600
-    assert (tmp_path / "key").read_text().startswith("-----BEGIN PRIVATE KEY-----")
-
-
-def test_a_private_key_is_plain_pkcs8_and_gives_the_public_key_of_rfc_8032(keys, tmp_path):
-    header = bytes.fromhex("302e020100300506032b657004220420")
-    first, body, last = (tmp_path / "key").read_text().splitlines()
-    assert base64.b64decode(body) == header + keys[0].private_bytes_raw()
-    seed = bytes.fromhex("9d61b19deffd5a60ba844af492ec2cc44449c5697b326919703bac031cae7f60")
-    (tmp_path / "rfc").write_text(f"{first}\n{base64.b64encode(header + seed).decode()}\n{last}")
-    public = signing.private_key(tmp_path / "rfc").public_key().public_bytes_raw()
-    assert public.hex() == "d75a980182b10ab7d54bfed3c964073a0ee172f3daa62325af021a68f707511a"
+    first, body, _ = (tmp_path / "key").read_text().splitlines()
+    assert first == "-----BEGIN PRIVATE KEY-----"
+    pkcs8 = bytes.fromhex("302e020100300506032b657004220420")
+    assert base64.b64decode(body) == pkcs8 + keys[0].private_bytes_raw()
 
 
 @pytest.mark.parametrize("taken", ["key", "key.pub"])

@@ -12,7 +12,7 @@ from identity.cache import bundles, get_or_build, signed, store, upkeep
 from identity.errors import InputError, StoreError, ToolchainError
 from tests.audit.support import run
 from tests.cache.fleet import Fleet
-from tests.support import KERNEL, REPO, build, finish, let_files_settle, start, value, write
+from tests.support import KERNEL, build, finish, let_files_settle, start, value, write
 
 BUNDLE = Path("kernels.bundle")
 HALF = '#include <cuda_fp16.h>\n#include "v.h"'
@@ -126,12 +126,6 @@ def test_a_remote_entry_cannot_be_passed_off_as_a_bundle(fleet):
         file.write(signed.Purpose.BUNDLE.value)
     with pytest.raises(InputError, match="signature does not match"):
         bundles.import_(store.current(), BUNDLE)
-
-
-def test_the_bundle_of_version_1_is_still_read():
-    keys = [str(REPO / "fixtures/fleet.pub")]
-    bundles.import_(store.current(), REPO / "fixtures/kernels-v1.bundle", keys)
-    assert names() == ["kernel.cu", "sample"]
 
 
 def test_with_no_compiler_none_is_loaded(ship):

@@ -2,11 +2,8 @@ import os
 import shutil
 
 import attrs
-import pytest
 
 from identity.artifacts import Kind
-from identity.cache import envelope
-from identity.cache.artifact import Origin, from_entry
 from identity.cache.keys import CompileKey, Location, Request
 from identity.headers.manifest import Manifest
 from identity.libraries import Binary
@@ -55,18 +52,6 @@ def test_revisions_of_different_types_are_different():
     revisions = [None, *({"r": r} for r in (1, True, 1.0, "1", b"1", None, (1,), 1 << 80))]
     assert len({build(revisions=r).key for r in revisions}) == len(revisions)
     assert {build(revisions=r).origin for r in revisions} == {"memory"}
-
-
-@pytest.mark.parametrize(
-    "path", sorted((REPO / "fixtures/store-v1").iterdir()), ids=lambda p: p.suffix
-)
-def test_entries_of_format_1_still_open(path):
-    entry = envelope.unseal(path.read_bytes(), path.stem)
-    if path.suffix == ".artifact":
-        artifact = from_entry(entry, Origin.DISK)
-        assert (value(artifact), digest(artifact.inputs)) == (7, path.stem)
-    else:
-        assert entry.kind == path.suffix[1:]
 
 
 def test_a_store_of_format_1_can_be_used(store_dir):

@@ -10,7 +10,7 @@ import pytest
 from identity import CacheMissError, IdentityWarning
 from identity.cache import get_or_build, remote, storage, store, upkeep
 from tests.cache.fleet import Fleet, files_in, server
-from tests.support import REPO, build, finish, forget, start, value, write
+from tests.support import build, finish, forget, start, value, write
 
 pytest.importorskip("s3fs")
 
@@ -292,10 +292,3 @@ def test_without_a_remote_none_of_it_is_imported():
     parts = ("fsspec", "cryptography", "identity.cache.remote", "identity.cache.imported")
     code = f"print(build().origin, [name for name in {parts} if name in sys.modules])"
     assert finish(start(code)) == "compiled []"
-
-
-def test_the_remote_entry_of_version_1_is_still_served(monkeypatch):
-    monkeypatch.setenv("IDENTITY_REMOTE", f"file://{REPO}/fixtures/remote")
-    monkeypatch.setenv("IDENTITY_TRUSTED_KEYS", str(REPO / "fixtures/fleet.pub"))
-    artifact = get_or_build({"sample": 1}, pytest.fail)
-    assert (artifact.origin, artifact.data) == ("remote", b"sample")

@@ -1,0 +1,112 @@
+"""The samples in fixtures/ open, keep their digests, and are written again as they were."""
+
+import hashlib
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from identity import audit, signing
+from identity.cache import envelope, get_or_build
+from identity.cache.artifact import Origin, from_entry, to_entry
+from identity.graph import LaunchSet
+from identity.policies import ledger_file, rules
+from identity.records import digest
+from tests.audit.support import run
+from tests.support import REPO, value
+
+FIXTURES = REPO / "fixtures"
+MACHINE = "9d129982ce253bc292aef282e1f5d79120ef5b2a70343a5657b4b1594edb3987"
+REPORTS = {
+    "fp32": "5e4022bede4b70b7aa7e1e63d4e44cd1a7ff968076d3d2d084f7c36205d2aa57",
+    "tf32": "91db1eec4e7be2f10ab148bcb4a56c0760ce26e5e3b1cdeba2d2accb4bc22444",
+    "outside": "20cd53674ca155f9cb5962f60485b0e7c483d928b5d5e19b9c3788b2609f2cf5",
+    "machine": MACHINE,
+}
+STORED = "9b0d78fcceadb1d23edb7278da55444295d715ee1c41da3409a937b5bcbbdcc5"
+SAMPLE = "9c9c60cf674f4c6a636d363dcd2833d35550dfaf7639483088ebb08a915fd47f"
+KERNEL = "6c4794d6cad48d0d59f91cdb4bab163c1479a7fa7a30e72bb368fb611a3b5fbb"
+
+pytestmark = pytest.mark.usefixtures("workdir")
+
+
+@pytest.mark.parametrize("name", REPORTS)
+def test_a_report(name):
+    path = FIXTURES / f"reports-v1/{name}.json"
+    assert audit.read(path).digest == REPORTS[name]
+    audit.write(audit.read(path), "again.json")
+    # These samples were made by an audit that found no ledger, and they leave that field out.
+    saved = {"ledger": None} | json.loads(path.read_text())
+    assert json.loads(Path("again.json").read_text()) == saved
+
+
+def test_a_signed_report():
+    signed, key = FIXTURES / "reports-v1/signed.json", FIXTURES / "reports-v1/signer.pub"
+    assert run("verify", signed, "--key", key, "--json")["verified"]
+    assert audit.read(signed).digest == MACHINE
+
+
+def test_a_launch_set():
+    launches = LaunchSet.load(path := FIXTURES / "graphs/launch-set-v1.json")
+    assert launches.digest == "72d8286884b236d9e14b4fd6cccb2f3d7447ed1dd6b9060adace76ce30625ee7"
+    launches.save("again.json")
+    assert Path("again.json").read_bytes() == path.read_bytes()
+
+
+def test_a_ledger():
+    ledger = ledger_file.read(path := FIXTURES / "ledger-v1.json")
+    assert digest(ledger) == "53b7bbd87665f816252a421b37f73f343cec64fc9958e59b19f8e5215ff121b0"
+    assert ledger_file.render(ledger) == path.read_bytes()
+
+
+def test_rules():
+    found = rules.read(os.path.relpath(shutil.copy(FIXTURES / "rules-v1.toml", ".")))
+    assert digest(found) == "70cf517a4cccceb44ae5d82083365a6cfba0df012265d2f167c9d5d3fb995219"
+
+
+def test_a_private_key_is_the_first_test_vector_of_rfc_8032():
+    key = signing.private_key(FIXTURES / "keys-v1/rfc8032.key")
+    public = signing.public_key(FIXTURES / "keys-v1/rfc8032.key.pub")
+    assert key.public_key() == public
+    assert public.public_bytes_raw().hex().startswith("d75a980182b10ab7d54bfed3c964073a")
+    assert key.sign(b"").hex().startswith("e5564300c360ac729086e2cc806e828a84877f1eb8e5d974")
+    assert signing.key_id(public) == hashlib.sha256(public.public_bytes_raw()).hexdigest()
+
+
+@pytest.mark.parametrize("path", sorted((FIXTURES / "store-v1").iterdir()), ids=lambda p: p.suffix)
+def test_a_store_entry(path):
+    entry = envelope.unseal(path.read_bytes(), path.stem)
+    assert envelope.seal(entry) == path.read_bytes()
+    if path.suffix == ".artifact":
+        artifact = from_entry(entry, Origin.DISK)
+        assert (value(artifact), digest(artifact.inputs)) == (7, STORED)
+        assert digest(from_entry(to_entry(artifact), Origin.DISK).inputs) == STORED
+    else:
+        assert entry.kind == path.suffix[1:]
+
+
+def test_a_store_keeps_the_names_of_its_files(store_dir):
+    """An index, a witness or the counters under another name would never be found again."""
+    shutil.copytree(FIXTURES / "store-v1", store_dir)
+    for path in (store_dir, *store_dir.iterdir()):
+        path.chmod(0o700 if path.is_dir() else 0o600)
+    assert [entry["key"] for entry in run("cache", "list", "--json")["entries"]] == [STORED]
+    assert run("cache", "stats", "--json")["misses"] == 1
+    Path("kernel.cu").write_text("")
+    assert run("cache", "explain", "kernel.cu", "--arch", "sm_90", "--json")["nearest"] == STORED
+
+
+def test_a_bundle():
+    run("cache", "import", FIXTURES / "kernels-v1.bundle", "--trust", FIXTURES / "fleet.pub")
+    assert {entry["key"] for entry in run("cache", "list", "--json")["entries"]} == {KERNEL, SAMPLE}
+    artifact = get_or_build({"sample": 1}, pytest.fail)
+    assert (artifact.origin, artifact.key, artifact.data) == ("disk", SAMPLE, b"sample")
+
+
+def test_a_remote_entry(monkeypatch):
+    monkeypatch.setenv("IDENTITY_REMOTE", f"file://{FIXTURES}/remote")
+    monkeypatch.setenv("IDENTITY_TRUSTED_KEYS", str(FIXTURES / "fleet.pub"))
+    artifact = get_or_build({"sample": 1}, pytest.fail)
+    assert (artifact.origin, artifact.key, artifact.data) == ("remote", SAMPLE, b"sample")
