@@ -1,12 +1,32 @@
 """CUDA graphs that refuse to replay once something that they baked in has changed.
 
-PyTorch's `capture` is in identity.graph.torch, and `Graphed` in identity.graph.recapture.
+PyTorch's `capture` is in identity.graph.torch, and `Graphed` in identity.graph.recapture. Names are
+imported on first use, since a report needs launch sets but not the code that captures them.
 """
 
-from identity.graph.changes import Cause, Change
-from identity.graph.guard import live
-from identity.graph.launches import LaunchSet
-from identity.graph.manifests import Manifest, eager
-from identity.graph.streams import Graph, capture
+from typing import TYPE_CHECKING
+
+from identity import lazy
+
+if TYPE_CHECKING:
+    from identity.graph.changes import Cause, Change
+    from identity.graph.guard import live
+    from identity.graph.launches import LaunchSet
+    from identity.graph.manifests import Manifest, eager
+    from identity.graph.streams import Graph, capture
 
 __all__ = ["Cause", "Change", "Graph", "LaunchSet", "Manifest", "capture", "eager", "live"]
+
+__getattr__, __dir__ = lazy.exports(
+    __name__,
+    {
+        "Cause": "changes",
+        "Change": "changes",
+        "Graph": "streams",
+        "LaunchSet": "launches",
+        "Manifest": "manifests",
+        "capture": "streams",
+        "eager": "manifests",
+        "live": "guard",
+    },
+)

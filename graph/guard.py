@@ -1,7 +1,6 @@
 """The guard: whether a graph is still what it was captured to be."""
 
 import contextlib
-import weakref
 from collections.abc import Callable, Container, Iterator, Sequence
 from operator import call
 from typing import Literal
@@ -10,7 +9,7 @@ import attrs
 
 from identity.errors import CaptureError, StaleGraphError, warn
 from identity.findings import Finding
-from identity.graph import allocations, watching
+from identity.graph import allocations, captured, watching
 from identity.graph.allocations import Allocation
 from identity.graph.changes import Cause, Change, Probe, error, to_memory
 from identity.graph.launches import LaunchSet
@@ -19,13 +18,10 @@ from identity.policies import LivePolicy
 
 OnStale = Literal["raise", "warn"] | Callable[[StaleGraphError], object]
 
-_live: "weakref.WeakValueDictionary[int, Guard]" = weakref.WeakValueDictionary()
-observers: "list[Callable[[Guard], object]]" = []  # each is told of every new guard
-
 
 def live() -> "tuple[Guard, ...]":
     """The guards of the graphs that are alive, oldest first."""
-    return tuple(_live.values())
+    return tuple(captured.guards.values())
 
 
 class _Memory:
@@ -82,8 +78,8 @@ class Guard:
         # The watchers have only just looked, so the first replay need not have them look again.
         with contextlib.suppress(Exception):
             self._last = list(map(call, self._readers)), self._work_out(probes)
-        _live[id(self)] = self
-        for observer in observers:
+        captured.guards[id(self)] = self
+        for observer in captured.observers:
             observer(self)
 
     def _arm(self) -> None:

@@ -6,7 +6,6 @@ import gc
 import sys
 import threading
 from collections.abc import Sequence
-from importlib import import_module
 from typing import Any
 
 from identity.graph.allocations import Allocation, Region, region_at
@@ -18,8 +17,16 @@ lock = threading.RLock()
 
 def adapters() -> dict[str, Any]:
     """The module that knows each framework's memory, for the frameworks that are imported."""
-    names = [name for name in ("torch", "cupy") if name in sys.modules]
-    return {name: import_module(f"identity.graph.{name}_memory") for name in names}
+    found: dict[str, Any] = {}
+    if "torch" in sys.modules:
+        from identity.graph import torch_memory
+
+        found["torch"] = torch_memory
+    if "cupy" in sys.modules:
+        from identity.graph import cupy_memory
+
+        found["cupy"] = cupy_memory
+    return found
 
 
 def young_objects() -> list[Any]:

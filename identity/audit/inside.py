@@ -1,16 +1,13 @@
-"""What only this process knows: its policies, the artifacts it loaded and its guarded graphs.
-
-A module that the program has not imported holds nothing, and stays unimported.
-"""
+"""What only this process knows: its policies, the artifacts it loaded and its guarded graphs."""
 
 import os
-import sys
 from collections.abc import Iterable
 
 from identity import policies
 from identity.audit import sources
 from identity.audit.model import Graph, Live
 from identity.cache import Artifact
+from identity.graph import captured
 from identity.records import from_json, to_json
 from identity.toolchain.job import Compiler
 
@@ -29,8 +26,6 @@ def compilers() -> tuple[Compiler, ...]:
 
 
 def _loaded() -> list[Artifact]:
-    if "identity.cache.loading" not in sys.modules:
-        return []
     from identity.cache.loading import modules
 
     # An artifact that is loaded on eight devices is one artifact.
@@ -38,16 +33,13 @@ def _loaded() -> list[Artifact]:
 
 
 def _loaded_by_cupy() -> list[Artifact]:
-    integration = sys.modules.get("identity.integrations.cupy_modules")
-    return integration.artifacts() if integration else []
+    from identity.integrations import cupy_modules
+
+    return cupy_modules.artifacts()
 
 
 def _guarded() -> list[Graph]:
-    if "identity.graph" not in sys.modules:
-        return []
-    from identity import graph
-
-    return [Graph(guard.launches, guard.place) for guard in graph.live()]
+    return [Graph(guard.launches, guard.place) for guard in list(captured.guards.values())]
 
 
 def _as_saved(graph: Graph) -> Graph:

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-import identity
 from identity.artifacts import Kind
 from identity.device import Device, Driver
 from identity.errors import InputError
 from identity.findings import Finding, Severity
+from identity.graph.launches import LaunchSet
 from identity.headers.manifest import Manifest
 from identity.policies.declared import LivePolicy
 from identity.policies.ledger import Entry
@@ -63,7 +63,7 @@ class Source:
 
 @record("identity.audited-graph")
 class Graph:
-    launches: "identity.graph.LaunchSet"  # imported on use: it brings NumPy, and 0.1 s
+    launches: LaunchSet
     place: str = incidental()  # file and line of the capture
 
 

@@ -8,12 +8,13 @@ from typing import Any
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from identity import __version__, signing
+from identity import signing
 from identity.audit import document
 from identity.audit.model import Report, Source
 from identity.errors import InputError
 from identity.headers.manifest import locate
 from identity.records import record
+from identity.version import __version__
 
 PAYLOAD_TYPE = "application/vnd.in-toto+json"
 STATEMENT = "https://in-toto.io/Statement/v1"

@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
-from identity import __version__
 from identity.cli.terminal import printable
 from identity.errors import IdentityError
+from identity.version import __version__
 
 # Each is `command` in the module of its name, which is imported only when it runs.
 _COMMANDS = (

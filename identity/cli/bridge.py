@@ -6,7 +6,6 @@ from pathlib import Path
 
 import click
 
-import identity
 from identity.cli.terminal import say
 
 _PATH = click.Path(dir_okay=False, readable=False, path_type=Path)
@@ -35,6 +34,7 @@ def command(
 ) -> None:
     """Run the self-test's kernels for a client that has no GPU, through job and done files."""
     # Not at the top: listing the commands imports this module.
+    from identity.cache import compile
     from identity.verify import known
     from identity.verify.bridge import server, transport
 
@@ -52,7 +52,7 @@ def command(
     if ram and not ram.exists():
         raise click.UsageError(f"the RAM file {ram} must exist")
     gpu = known.gpu("the bridge")
-    execute = partial(server.on_gpu, identity.compile(known.SOURCE).load())
+    execute = partial(server.on_gpu, compile(known.SOURCE).load())
     done.parent.stat()
     files.prepare()
     _log(f"serving {job} in version {files.version} on {gpu.name}")

@@ -11,19 +11,15 @@ import threading
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from identity.cli.outputs import check_outputs
 from identity.cli.terminal import say
 from identity.errors import InputError
+from identity.graph import captured
 from identity.integrations import install
-from identity.integrations.imports import Watch
-
-if TYPE_CHECKING:
-    from identity.graph import LaunchSet
-    from identity.graph.guard import Guard
 
 _DEFAULT = Path("identity-report.json")
 _ORDERS, _PREFIX = "_IDENTITY_RUN", "_IDENTITY_RUN_PREFIX"
@@ -36,7 +32,7 @@ _RANKS = {
 }
 
 # Each different graph and where it was captured: one that is local to main() is gone by the end.
-_captured: "dict[tuple[LaunchSet, str], None]" = {}
+_captured: dict[tuple[Any, str], None] = {}
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
@@ -105,15 +101,14 @@ def inside() -> None:
     install(on_stale=orders["on_stale"])
     if orders["pid"] != os.getpid():
         return
-    # Not imported here: that would import NumPy before the script has set its variables.
-    Watch({"identity.graph.guard": lambda guard: guard.observers.append(_keep)}).start()
+    captured.observers.append(_keep)
     # The report hashes libraries on a pool of threads, which Python shuts down before `atexit`.
     # The pool's own hook is in this list, and the last to be added runs first.
     import_module("concurrent.futures.thread")
     threading._register_atexit(_report, orders)  # type: ignore[attr-defined]
 
 
-def _keep(guard: "Guard") -> None:
+def _keep(guard: Any) -> None:
     _captured[guard.launches, guard.place] = None
 
 

@@ -10,12 +10,12 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import cache
-from typing import Any
 
 from identity import libraries
 from identity.cache import store as stores
 from identity.cache.store import Shelf, Store, slot
 from identity.files import Stamp, stamp
+from identity.graph import code
 from identity.graph.code import Function
 from identity.libraries import Binary, Mapped
 
@@ -25,7 +25,7 @@ _SHORTEST_NAME = 24
 _NVJET, _CUBLASLT = "nvjet_", "libcublasLt"  # it keeps these kernels, and their names, compressed
 
 
-def attach(code: Any, undo: ExitStack) -> None:
+def attach(undo: ExitStack) -> None:
     known: dict[Function, Binary | None] = {}
     store = cache(stores.for_compiling)  # with the cache off, it still hashes a library only once
 

@@ -14,7 +14,6 @@ from identity.errors import CaptureError, PolicyError, warn
 from identity.graph import memory, survey, torch_memory
 from identity.graph import torch as guarded
 from identity.graph.recording import Options, Recording, without_collections
-from identity.integrations import options
 from identity.integrations.patching import Unrecognised, wrap
 
 _OLDEST = (2, 11)
@@ -24,14 +23,19 @@ Method = Callable[..., Any]
 _Failure = str
 
 
-def attach(torch: Any, undo: ExitStack) -> None:
+def attach(options: dict[str, Any], torch: Any, undo: ExitStack) -> None:
     if torch.__version__ < _OLDEST or torch.version.hip:
         raise Unrecognised(
             "guarding graphs needs PyTorch {}.{} or later, for CUDA".format(*_OLDEST)
         )
     cls = torch.cuda.CUDAGraph
-    for around in (_capture_begin, _capture_end, _replay, _reset):
-        name = around.__name__.removeprefix("_")
+    methods: dict[str, Method] = {
+        "capture_begin": partial(_capture_begin, options),
+        "capture_end": _capture_end,
+        "replay": _replay,
+        "reset": _reset,
+    }
+    for name, around in methods.items():
         wrap(undo, cls, name, around)
         _hide_from_dynamo(torch, getattr(cls, name))
     wrap(undo, gc, "freeze", partial(_freeze, torch))
@@ -45,7 +49,9 @@ def _hide_from_dynamo(torch: Any, function: Any) -> None:
     function._torchdynamo_disable = True
 
 
-def _capture_begin(original: Method, graph: Any, *arguments: Any, **keywords: Any) -> None:
+def _capture_begin(
+    options: dict[str, Any], original: Method, graph: Any, /, *arguments: Any, **keywords: Any
+) -> None:
     recording: Recording | _Failure | None = None
     if not isinstance(graph, guarded.Graph):  # `capture` records those, with keywords of its own
         try:

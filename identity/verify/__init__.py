@@ -3,8 +3,9 @@
 Names are imported on first use, since every pytest run imports this package for its plugin.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from identity import lazy
 
 if TYPE_CHECKING:
     from identity.verify.harness import check
@@ -13,10 +14,7 @@ if TYPE_CHECKING:
 
 __all__ = ["DTYPES", "Probe", "Verdict", "check"]
 
-_HOMES = {"DTYPES": "probes", "Probe": "probes", "Verdict": "verdict", "check": "harness"}
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__, __dir__ = lazy.exports(
+    __name__, {"DTYPES": "probes", "Probe": "probes", "Verdict": "verdict", "check": "harness"}
+)

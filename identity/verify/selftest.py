@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import identity
-from identity.cache import Artifact
+from identity.cache import Artifact, compile
 from identity.cache import store as stores
 from identity.cache.artifact import Origin
 from identity.errors import IdentityError, StaleGraphError, VerificationError
@@ -51,14 +50,14 @@ class SelfTest:
                 return
 
     def compile(self) -> str:
-        self._fresh = identity.compile(known.SOURCE, cache=False)
+        self._fresh = compile(known.SOURCE, cache=False)
         return f"{len(self._fresh.data)} bytes for {self._fresh.arch}"
 
     def cache(self) -> str:
         store = stores.for_compiling()
-        identity.compile(known.SOURCE)
+        compile(known.SOURCE)
         store.memory.forget()
-        self._artifact: Artifact = identity.compile(known.SOURCE)
+        self._artifact: Artifact = compile(known.SOURCE)
         _require(self._artifact.data == self._fresh.data, "the cache served other bytes")
         if store.path is None:
             return "turned off, so not tested"

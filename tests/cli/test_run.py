@@ -95,7 +95,7 @@ def test_children_are_covered_but_write_no_report_and_the_sites_own_hook_still_r
     script = """
     import os, subprocess, sys
     import identity.integrations
-    print(identity.integrations.options, sys.modules["sitecustomize"].MINE, flush=True)
+    print(identity.integrations.installation.options, sys.modules["sitecustomize"].MINE, flush=True)
     if len(sys.argv) == 1:
         subprocess.run([sys.executable, __file__, "child"], check=True)
         if not os.fork():

@@ -46,9 +46,9 @@ def run(folder, source, line=THE_LINE, **variables):
 
 # The one line, and what is needed to see from outside that it did something.
 OBSERVED = f"""{THE_LINE}
-import atexit, json, identity.graph.guard
+import atexit, json, identity.graph.captured
 _guards = []
-identity.graph.guard.observers.append(_guards.append)
+identity.graph.captured.observers.append(_guards.append)
 def _code(kernel):
     return kernel.code and getattr(kernel.code, "name", "cubin")
 atexit.register(lambda: print(json.dumps([

@@ -43,6 +43,7 @@ def test_install_imports_no_framework(tmp_path):
 def test_it_works_before_and_after_the_import_is_harmless_twice_and_can_be_undone(tmp_path):
     program = """
     import sys
+    import identity.graph.code
     import torch
     cls = torch.cuda.CUDAGraph
     plain = cls.replay.__wrapped__
@@ -71,7 +72,7 @@ def test_a_bad_keyword_installs_nothing(packages):
     for keywords in ({"on_stale": "ignore"}, {"watch": 0.5, "on_stale": "warn"}):
         with pytest.raises(InputError):
             identity.install(**keywords)
-    assert (sys.meta_path, integrations.options) == (before, {})
+    assert (sys.meta_path, integrations.installation.options) == (before, {})
 
 
 def test_a_module_is_heard_of_once_it_has_run_and_not_when_it_is_looked_for_or_fails(packages):

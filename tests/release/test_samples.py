@@ -37,7 +37,7 @@ def test_a_report(name):
     path = FIXTURES / f"reports-v1/{name}.json"
     assert audit.read(path).digest == REPORTS[name]
     audit.write(audit.read(path), "again.json")
-    # These samples were made by an audit that found no ledger, and they leave that field out.
+    # The samples leave out the ledger, which then reads as its default.
     saved = {"ledger": None} | json.loads(path.read_text())
     assert json.loads(Path("again.json").read_text()) == saved
 

@@ -1,0 +1,11 @@
+"""The guards of the graphs that this process has captured.
+
+The audit and `identity run` read these without paying for an import of the guard itself.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+guards: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # oldest first
+observers: list[Callable[[Any], object]] = []  # each is called with every new guard

@@ -1,0 +1,88 @@
+"""Attaching the integrations, and taking them off again.
+
+An integration is a function that is given a framework's module, once the program has imported it,
+and a stack on which it leaves the undoing of whatever it changes.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from identity.errors import warn
+from identity.integrations import libraries
+from identity.integrations.imports import Watch
+
+if TYPE_CHECKING:
+    from identity.graph.guard import OnStale
+
+
+_INDUCTOR_GRAPHS = "torch._inductor.cudagraph_trees"
+_INDUCTOR_LAUNCHER = "torch._inductor.runtime.static_triton_launcher"
+_FRAMEWORKS = ("cupy", "torch", _INDUCTOR_GRAPHS, _INDUCTOR_LAUNCHER, "triton")
+
+options: dict[str, Any] = {}  # for the captures to come
+_undo = ExitStack()
+_installed = False
+
+
+def install(
+    *, watch: object = None, on_stale: "OnStale | None" = None, policies: bool | None = None
+) -> None:
+    """Guard PyTorch's CUDA graphs, identify their kernels, and compile CuPy's through the cache.
+
+    It imports no framework: each is covered now, or when the program imports it. The keywords are
+    those of `capture`, and hold for every graph that is captured from now on. A later call changes
+    only those that it gives. Raises InputError, and changes nothing, if one cannot be used.
+    """
+    global _installed
+    keywords: dict[str, Any] = {"watch": watch, "on_stale": on_stale, "policies": policies}
+    if given := {name: value for name, value in keywords.items() if value is not None}:
+        from identity.graph.recording import Options
+
+        checked = Options(**given)  # whose watchers, unlike `watch`, keep no model alive
+        options.update({name: getattr(checked, name) for name in given})
+    if not _installed:
+        _installed = True
+        imports = Watch(dict.fromkeys(_FRAMEWORKS, _attach))
+        _undo.callback(imports.stop)
+        imports.start()
+        libraries.attach(_undo)
+
+
+def uninstall() -> None:
+    """Put the frameworks back as they were. Graphs that were guarded replay unchecked."""
+    global _installed
+    _undo.close()
+    options.clear()
+    _installed = False
+
+
+def _attach(module: ModuleType) -> None:
+    try:
+        with ExitStack() as undo:
+            _integration(module.__name__)(module, undo)
+            _undo.push(undo.pop_all())
+    except Exception as error:  # the program's own import must go on, whatever this version is
+        version = getattr(__import__(module.__name__), "__version__", "of this version")
+        warn(f"{module.__name__} {version} is not recognised, and is left alone: {error}")
+
+
+def _integration(name: str) -> Callable[[ModuleType, ExitStack], None]:
+    """Each is imported only now, since some of them import their framework."""
+    if name == "cupy":
+        from identity.integrations import cupy
+
+        return cupy.attach
+    if name == "torch":
+        from identity.integrations import torch
+
+        return partial(torch.attach, options)
+    if name == "triton":
+        from identity.integrations import triton
+
+        return triton.attach
+    from identity.integrations import inductor
+
+    return inductor.attach_graphs if name == _INDUCTOR_GRAPHS else inductor.attach_launcher
