@@ -4,7 +4,7 @@ import importlib.util
 import subprocess
 import sys
 
-from identity import device
+from identity.cuda import device
 
 names = ["speed", "stale", "growth", "audit"]
 if device.devices() and importlib.util.find_spec("torch"):

@@ -9,7 +9,8 @@ import sys
 from functools import cache
 from pathlib import Path
 
-from identity import device, toolchain
+from identity import toolchain
+from identity.cuda import device
 from identity.files import FileHashes
 
 REPO = Path(__file__).parent.parent

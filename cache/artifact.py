@@ -19,7 +19,7 @@ from identity.records.declaration import roles
 from identity.toolchain.job import Compiler
 
 if TYPE_CHECKING:
-    from identity.cache.loading import Module
+    from identity.runtime.modules import Module
 
 
 class Origin(enum.StrEnum):
@@ -67,7 +67,7 @@ class Artifact:
 
     def load(self) -> "Module":
         """Its kernels and globals, in the current context."""
-        from identity.cache.loading import load
+        from identity.runtime.modules import load
 
         return load(self)
 

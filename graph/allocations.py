@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from identity.driver import api, call
+from identity.cuda.driver import api, call
 from identity.errors import DriverError
 
 _FEW_WORDS = 8  # NumPy takes longer to start than these take to read one by one

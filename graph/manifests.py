@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import attrs
 
-from identity.cache.signatures import signature
+from identity.cuda import cupti
+from identity.cuda.demangling import prototype
 from identity.errors import CaptureError
-from identity.graph import cupti
 from identity.graph.launches import Dim3, LaunchSet, brief
 
 _SHOWN = 10
@@ -59,4 +59,4 @@ def _mismatches(manifest: Manifest, captured: LaunchSet) -> Iterator[str]:
         (held - ran, "is in the graph but did not run eagerly; a library may choose differently"),
     ]:
         for (symbol, grid, block), count in only.items():
-            yield f"{count} x {brief(signature(symbol).name)}<<<{grid}, {block}>>> {remark}"
+            yield f"{count} x {brief(prototype(symbol).name)}<<<{grid}, {block}>>> {remark}"

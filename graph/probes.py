@@ -4,16 +4,16 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
-from identity import device
-from identity.cache import loading
-from identity.cache.signatures import signature
-from identity.driver import api, call
+from identity.cuda import device
+from identity.cuda.demangling import prototype
+from identity.cuda.driver import api, call
 from identity.errors import DriverError, PolicyError
 from identity.graph.changes import Cause, Change, Probe
 from identity.graph.launches import LaunchSet
 from identity.policies import declared
 from identity.policies.routes import Candidate
 from identity.records import diff
+from identity.runtime import modules
 
 
 def context(selects_device: bool) -> Probe:
@@ -50,14 +50,14 @@ def stream(captured: int, current: Callable[[], int]) -> Probe:
     return Probe([current], changes)
 
 
-def code(kernels: Mapping[tuple[loading.Module, str], int]) -> Probe:
+def code(kernels: Mapping[tuple[modules.Module, str], int]) -> Probe:
     """`kernels` are those from our artifacts, each with its number of launches."""
     # Several versions may have been loaded before the capture, and it was free to use any.
-    latest = {kernel: loading.current(*kernel) for kernel in kernels}
+    latest = {kernel: modules.current(*kernel) for kernel in kernels}
 
     def changes() -> Iterator[Change]:
         for (module, symbol), count in kernels.items():
-            now, name = loading.current(module, symbol), signature(symbol).name
+            now, name = modules.current(module, symbol), prototype(symbol).name
             if not module.loaded:
                 what = "was unloaded"
             elif now and now not in (module, latest[module, symbol]):
@@ -70,7 +70,7 @@ def code(kernels: Mapping[tuple[loading.Module, str], int]) -> Probe:
                 continue
             yield Change(Cause.CODE, f"{name} in {module.artifact.name}", what, (name,) * count)
 
-    return Probe([loading.revision] if kernels else [], changes)
+    return Probe([modules.revision] if kernels else [], changes)
 
 
 def candidates(launches: LaunchSet) -> Iterator[Candidate]:

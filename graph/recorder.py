@@ -7,9 +7,9 @@ from itertools import chain, repeat
 
 import attrs
 
-from identity.cache.signatures import Type, signature
+from identity.cuda.demangling import Type, prototype
+from identity.cuda.nodes import RawChild, RawKernel, RawNode, RawOther, RawTransfer
 from identity.graph.allocations import Allocation
-from identity.graph.code import Function
 from identity.graph.launches import (
     NULL,
     POOL,
@@ -25,8 +25,8 @@ from identity.graph.launches import (
     Transfer,
 )
 from identity.graph.layouts import layout, words
-from identity.graph.nodes import RawChild, RawKernel, RawNode, RawOther, RawTransfer
 from identity.policies.routes import Code
+from identity.runtime.registry import Function
 
 # Where the driver maps memory. Whatever lies outside is a size, a float or two small numbers.
 _LOWEST, _HIGHEST = 1 << 32, 1 << 57
@@ -108,7 +108,7 @@ class Recorder:
         after, raw = node
         match raw:
             case RawKernel():
-                name, _, spellings = signature(raw.function.symbol)
+                name, _, spellings = prototype(raw.function.symbol)
                 self._user = self._user[0] + 1, name
                 arguments = tuple(
                     self._argument(*argument, kind, spelling, raw.grid)

@@ -16,18 +16,18 @@ from itertools import product
 
 import attrs
 
-from identity import device
-from identity.cache import loading
-from identity.cache.launching import Notebook, capture_info
+from identity.cuda import device, nodes
 from identity.errors import CaptureError, InputError
 from identity.findings import Finding, Severity
-from identity.graph import code, memory, nodes, probes, survey, watching
+from identity.graph import memory, probes, survey, watching
 from identity.graph.allocations import Allocation
 from identity.graph.guard import Guard, OnStale
 from identity.graph.launches import LaunchSet, Other, brief
 from identity.graph.manifests import Manifest, require_match
 from identity.graph.recorder import Recorder, walk
 from identity.policies import declared
+from identity.runtime import modules, registry
+from identity.runtime.kernels import Notebook, capture_info
 
 
 def _on_stale(given: OnStale) -> OnStale:
@@ -129,13 +129,11 @@ class Recording:
                 f"the capture ({self._place}) is empty: nothing was launched on its stream"
             )
         launched = Counter(n.function for n in walk(self._nodes) if isinstance(n, nodes.RawKernel))
-        modules = {module.handle: module for module in loading.modules()}
-        ours = {
-            (modules[f.module], f.symbol): n for f, n in launched.items() if f.module in modules
-        }
-        identities = code.identify([f for f in launched if f.module not in modules])
+        loaded = {module.handle: module for module in modules.modules()}
+        ours = {(loaded[f.module], f.symbol): n for f, n in launched.items() if f.module in loaded}
+        identities = registry.identify([f for f in launched if f.module not in loaded])
         identities |= {
-            f: modules[f.module].artifact.identity for f in launched if f.module in modules
+            f: loaded[f.module].artifact.identity for f in launched if f.module in loaded
         }
         locator = partial(memory.Locator, pools, owned)
         with memory.lock:

@@ -6,11 +6,11 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from identity.cache.launching import stream_handle
-from identity.driver import api, call
+from identity.cuda.driver import api, call
 from identity.errors import CaptureError, DriverError
 from identity.graph.guard import Guarded, keeping_graphs
 from identity.graph.recording import Options, Recording, without_collections
+from identity.runtime.kernels import stream_handle
 
 
 class Graph(Guarded):

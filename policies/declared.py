@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from identity import device
+from identity.cuda import device
 from identity.errors import InputError, PolicyError
 from identity.policies.routes import Candidate
 from identity.records import digest, incidental, is_record, label, record, to_json

@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterable, Mapping
 from functools import cache
 
-from identity import device
-from identity.device import Device, Driver
+from identity.cuda import device
+from identity.cuda.device import Device, Driver
 from identity.errors import InputError
 from identity.files import FileHashes
 from identity.records import digest, record

@@ -4,8 +4,8 @@ import os
 
 import attrs
 
-from identity import device
 from identity.artifacts import ArtifactIdentity
+from identity.cuda import device
 from identity.policies import ledger_file
 from identity.policies.ledger import Claim, claims_of, platform
 from identity.policies.routes import Candidate

@@ -3,7 +3,8 @@ import os
 import pytest
 from hypothesis import settings
 
-from identity import device, errors
+from identity import errors
+from identity.cuda import device
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

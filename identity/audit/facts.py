@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from identity import device, policies
+from identity import policies
 from identity.audit import gather
 from identity.audit.changes import count
 from identity.audit.model import Library, Runtime
 from identity.cache import outcomes
+from identity.cuda import device
 from identity.errors import InputError
 from identity.graph.launches import LaunchSet, brief
 from identity.policies.declared import TORCH

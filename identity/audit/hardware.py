@@ -6,11 +6,11 @@ That would map more libraries, fix CUDA_VISIBLE_DEVICES for good, and break a la
 import os
 from collections.abc import Mapping
 
-from identity import device, driver
 from identity.audit import child
 from identity.audit.environment import SELECT_DEVICES
 from identity.audit.process import Process
 from identity.cache import store as stores
+from identity.cuda import device, driver
 from identity.errors import DriverError
 from identity.records import from_json, record, to_json
 

@@ -26,7 +26,7 @@ def compilers() -> tuple[Compiler, ...]:
 
 
 def _loaded() -> list[Artifact]:
-    from identity.cache.loading import modules
+    from identity.runtime.modules import modules
 
     # An artifact that is loaded on eight devices is one artifact.
     return list({(m.artifact.name, m.artifact.identity): m.artifact for m in modules()}.values())

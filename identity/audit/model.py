@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from identity.artifacts import Kind
-from identity.device import Device, Driver
+from identity.cuda.device import Device, Driver
 from identity.errors import InputError
 from identity.findings import Finding, Severity
 from identity.graph.launches import LaunchSet

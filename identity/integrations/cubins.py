@@ -7,8 +7,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from identity.artifacts import ArtifactIdentity, Kind
-from identity.graph import code
 from identity.records.framing import frame_value
+from identity.runtime import registry
 
 _ALLOCATED = 2  # SHF_ALLOC: the section is loaded onto the device
 
@@ -19,8 +19,8 @@ class Loaded:
     def __init__(self, undo: ExitStack) -> None:
         # Autotuning loads many that no graph will hold, so each is hashed only when asked for.
         self._known: dict[tuple[int, str], bytes | ArtifactIdentity] = {}
-        code.identifiers.insert(0, self._identify)
-        undo.callback(code.identifiers.remove, self._identify)
+        registry.identifiers.insert(0, self._identify)
+        undo.callback(registry.identifiers.remove, self._identify)
 
     def note(self, handle: int, symbol: str, path: str) -> None:
         self._known.pop((handle, symbol), None)  # the driver hands a handle out again
@@ -28,11 +28,11 @@ class Loaded:
             self._known[handle, symbol] = Path(path).read_bytes()
 
     def _identify(
-        self, functions: Sequence[code.Function]
-    ) -> dict[code.Function, ArtifactIdentity | None]:
+        self, functions: Sequence[registry.Function]
+    ) -> dict[registry.Function, ArtifactIdentity | None]:
         return {function: self._of(function) for function in functions}
 
-    def _of(self, function: code.Function) -> ArtifactIdentity | None:
+    def _of(self, function: registry.Function) -> ArtifactIdentity | None:
         known = self._known.get(key := (function.handle, function.symbol))
         if isinstance(known, bytes):
             known = self._known[key] = identity_of(known)

@@ -19,9 +19,9 @@ from identity.cache import store as stores
 from identity.cache.arguments import make_job
 from identity.cache.compiling import Compilation
 from identity.errors import CompileError, InputError, ToolchainError, warn
-from identity.graph import code
 from identity.integrations import cupy_modules
-from identity.integrations.patching import Unrecognised, replace, wrap
+from identity.patching import Unrecognised, replace, wrap
+from identity.runtime import registry
 from identity.toolchain.discovery import Found
 from identity.toolchain.nvrtc import Nvrtc
 from identity.toolchain.options import take
@@ -48,8 +48,8 @@ def attach(cupy: Any, undo: ExitStack) -> None:
     wrap(undo, compiler, "_compile_module_with_cache", _compile_module, "source", "options")
     wrap(undo, compiler._NVRTCProgram, "compile", _compile, "self", "options", "log_stream")
     cupy_modules.attach(cupy, undo)
-    code.identifiers.insert(0, cupy_modules.identify)
-    undo.callback(code.identifiers.remove, cupy_modules.identify)
+    registry.identifiers.insert(0, cupy_modules.identify)
+    undo.callback(registry.identifiers.remove, cupy_modules.identify)
 
 
 def _compile_module(

@@ -15,9 +15,9 @@ from identity.artifacts import ArtifactIdentity
 from identity.cache import Artifact
 from identity.cache.witness import Witness, witness
 from identity.errors import warn
-from identity.graph.code import Function
 from identity.headers.manifest import Manifest, Reader
-from identity.integrations.patching import Unrecognised, replace, wrap
+from identity.patching import Unrecognised, replace, wrap
+from identity.runtime.registry import Function
 
 
 class _Loaded:

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from identity.integrations.cubins import Loaded
-from identity.integrations.patching import wrap
+from identity.patching import wrap
 
 
 def attach_launcher(launcher: Any, undo: ExitStack) -> None:

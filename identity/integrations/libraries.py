@@ -15,9 +15,9 @@ from identity import libraries
 from identity.cache import store as stores
 from identity.cache.store import Shelf, Store, slot
 from identity.files import Stamp, stamp
-from identity.graph import code
-from identity.graph.code import Function
 from identity.libraries import Binary, Mapped
+from identity.runtime import registry
+from identity.runtime.registry import Function
 
 _LIBRARY = re.compile(r"\.so(\.[\d.]+)?$")
 # A kernel that was compiled at run time may well be called "scale" or "_Z3addPf", as may any other.
@@ -36,8 +36,8 @@ def attach(undo: ExitStack) -> None:
                 known.update({function: found[function.symbol] for function in new})
         return known
 
-    code.identifiers.append(identify)  # last: the frameworks know, where this infers
-    undo.callback(code.identifiers.remove, identify)
+    registry.identifiers.append(identify)  # last: the frameworks know, where this infers
+    undo.callback(registry.identifiers.remove, identify)
 
 
 def homes(symbols: Sequence[str], store: Store) -> dict[str, Binary | None]:

@@ -14,7 +14,7 @@ from identity.errors import CaptureError, PolicyError, warn
 from identity.graph import memory, survey, torch_memory
 from identity.graph import torch as guarded
 from identity.graph.recording import Options, Recording, without_collections
-from identity.integrations.patching import Unrecognised, wrap
+from identity.patching import Unrecognised, wrap
 
 _OLDEST = (2, 11)
 

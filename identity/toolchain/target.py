@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from functools import cache
 
-from identity import device
 from identity.artifacts import Kind
+from identity.cuda import device
 from identity.errors import DriverError, InputError, ToolchainError
 from identity.toolchain.job import Toolchain
 

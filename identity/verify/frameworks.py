@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from identity import graph
-from identity.verify.memory import DeviceArray, Stream
+from identity.cuda.buffers import DeviceArray, Stream
 from identity.verify.probes import HostArray
 
 

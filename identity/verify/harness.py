@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib.util import find_spec
 from typing import Any
 
-from identity import device
-from identity.cache.launching import Dim, Kernel
-from identity.driver import call
+from identity.cuda import device
+from identity.cuda.driver import call
 from identity.errors import DriverError, InputError
 from identity.policies import ledger_file
 from identity.policies.ledger import Claim, Ledger, claims_of
+from identity.runtime.kernels import Dim, Kernel
 from identity.verify.frameworks import FRAMEWORKS
 from identity.verify.probes import DTYPES, Probes, dtype_name
 from identity.verify.trial import Plan, Trial

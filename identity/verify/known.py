@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from identity import device
-from identity.cache.launching import Kernel
-from identity.driver import call
+from identity.cuda import device
+from identity.cuda.buffers import DeviceArray
+from identity.cuda.driver import call
 from identity.errors import DriverError
-from identity.verify.memory import DeviceArray
+from identity.runtime.kernels import Kernel
 
 SOURCE = Path(__file__).with_name("known.cu")
 LETTER = b"the little gpu man says you've got mail"

@@ -18,7 +18,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.fixture
 def verify_kernel(request: pytest.FixtureRequest) -> "Callable[..., Verdict]":
     """identity.verify.check with the project's ledger. Fails the test unless the code passes."""
-    from identity import device
+    from identity.cuda import device
     from identity.policies import ledger_file
 
     if not device.devices():

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from identity.cuda import buffers
 from identity.errors import InputError
 from identity.graph import LaunchSet
-from identity.verify import memory
 from identity.verify.claims import POISONS, Outputs
 from identity.verify.frameworks import Framework
 from identity.verify.probes import Arguments, HostArray, Use, dtype_name
@@ -59,12 +59,12 @@ class Rig:
         return ((host, given) for host, given in pairs if isinstance(host, HostArray))
 
     def _reset(self, arguments: Arguments, poison: int) -> None:
-        memory.wait()
+        buffers.wait()
         for host, given in self._arrays(arguments):
             if host.use is Use.OUTPUT:
-                memory.fill(self._framework.address(given), poison, host.stored.nbytes)
+                buffers.fill(self._framework.address(given), poison, host.stored.nbytes)
             else:
-                memory.upload(self._framework.address(given), host.stored)
+                buffers.upload(self._framework.address(given), host.stored)
 
     def _poison_freed(self, poison: int) -> None:
         """A caching allocator gives the code its last result's block again, answer and all.
@@ -75,7 +75,7 @@ class Rig:
         for address, size in self._freed:
             for _ in range(max(1, min(_MOST_BLOCKS, _MOST_BYTES // size))):
                 held.append(self._framework.empty((size,), "uint8"))
-                memory.fill(start := self._framework.address(held[-1]), poison, size)
+                buffers.fill(start := self._framework.address(held[-1]), poison, size)
                 if start == address:
                     break
 
@@ -110,7 +110,7 @@ def evaluate(
         if not on_device:
             return values
         array = framework.empty(values.shape, values.dtype.name)
-        memory.upload(framework.address(array), values)
+        buffers.upload(framework.address(array), values)
         return array
 
     def read(value: Any) -> HostArray:
@@ -120,7 +120,7 @@ def evaluate(
         return HostArray.rounded(values, dtype_name(values.dtype))
 
     with framework.current():
-        memory.wait()
+        buffers.wait()
         inputs = [
             widened(a) if isinstance(a, HostArray) else a
             for a in arguments
@@ -134,8 +134,8 @@ def evaluate(
 
 def _read(framework: Framework, array: Any, dtype: str) -> HostArray:
     host = HostArray.zeros(tuple(array.shape), dtype)
-    memory.wait()
-    memory.download(framework.address(array), host.stored)
+    buffers.wait()
+    buffers.download(framework.address(array), host.stored)
     return host
 
 

@@ -10,13 +10,14 @@ import numpy as np
 from identity.cache import Artifact, compile
 from identity.cache import store as stores
 from identity.cache.artifact import Origin
+from identity.cuda import buffers
+from identity.cuda.buffers import DeviceArray, Stream
 from identity.errors import IdentityError, StaleGraphError, VerificationError
 from identity.graph import Graph, capture
 from identity.policies.ledger import Claim, Outcome
-from identity.verify import known, memory
+from identity.verify import known
 from identity.verify.harness import check
 from identity.verify.known import CHECKSUM, N, Shape
-from identity.verify.memory import DeviceArray, Stream
 from identity.verify.probes import Probe
 from identity.verify.verdict import Verdict
 
@@ -68,9 +69,9 @@ class SelfTest:
         self._module = self._artifact.load()
         text = np.zeros(64, np.uint8)
         out = DeviceArray(text.shape, text.dtype)
-        memory.fill(out.address, 0xFF, out.nbytes)
+        buffers.fill(out.address, 0xFF, out.nbytes)
         self._module["mail"](out, text.size, grid=1, block=64, stream=0)
-        memory.download(out.address, text)
+        buffers.download(out.address, text)
         return _require(not known.wrong_letters(text), repr(text.tobytes().rstrip(b"\0"))[1:])
 
     def capture(self) -> str:
@@ -118,7 +119,7 @@ class SelfTest:
         measures: dict[str, Callable[[], int]] = {
             "to_device": lambda: clocked(self._upload),
             "kernel": lambda: known.timed(self._module["vadd"], self._arrays, N, shape),
-            "to_host": lambda: clocked(lambda: memory.download(self._arrays[2].address, c)),
+            "to_host": lambda: clocked(lambda: buffers.download(self._arrays[2].address, c)),
             "cpu": lambda: clocked(lambda: np.add(a, b, out=c)),
         }
         return {
@@ -133,16 +134,16 @@ class SelfTest:
         return graph
 
     def _upload(self) -> None:
-        memory.upload(self._arrays[0].address, self._a)
-        memory.upload(self._arrays[1].address, self._b)
+        buffers.upload(self._arrays[0].address, self._a)
+        buffers.upload(self._arrays[1].address, self._b)
 
     def _replayed(self, graph: Graph) -> tuple[int, float]:
         c, out = np.empty_like(self._a), self._arrays[2]
         self._upload()
-        memory.fill(out.address, 0xFF, out.nbytes)
+        buffers.fill(out.address, 0xFF, out.nbytes)
         graph.replay()
-        memory.wait()
-        memory.download(out.address, c)
+        buffers.wait()
+        buffers.download(out.address, c)
         return known.wrong_sums(self._a, self._b, c), known.checksum(c)
 
     def _verdict(self, kernel: str) -> Verdict:

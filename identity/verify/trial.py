@@ -8,14 +8,14 @@ from datetime import UTC, datetime
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from identity import device
 from identity.artifacts import ArtifactIdentity
-from identity.cache.launching import Kernel
+from identity.cuda import buffers, device
 from identity.errors import DriverError, InputError, PolicyError
 from identity.graph.launches import LaunchSet, Other
 from identity.libraries import Binary
 from identity.policies.ledger import PROTOCOL, Bound, Claim, Entry, Key, Ledger, Outcome, platform
-from identity.verify import claims, memory
+from identity.runtime.kernels import Kernel
+from identity.verify import claims
 from identity.verify.claims import POISONS, REPEATS, Judgement, Outputs
 from identity.verify.frameworks import FRAMEWORKS, Framework
 from identity.verify.probes import Arguments, HostArray, Probes, Use, draw, fingerprint
@@ -59,7 +59,7 @@ class Trial:
         """The result, and its entry unless it was skipped or says nothing about the code."""
         result = partial(Result, self._plan.dtype, claim)
         try:
-            memory.wait()
+            buffers.wait()
         except DriverError as error:
             evidence = f"the context had crashed before this claim ({error})"
             return result(Outcome.FAIL, evidence), None
@@ -81,7 +81,7 @@ class Trial:
             if self._crash:
                 raise self._crash
             judgement = self._run(claim, rig)
-            memory.wait()
+            buffers.wait()
         except PolicyError:
             raise
         except Exception as error:

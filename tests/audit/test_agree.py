@@ -11,7 +11,7 @@ import identity
 from identity.audit.agree import Rank, disagreements
 from identity.audit.facts import of_runtime
 from identity.audit.model import Host, Library, Runtime
-from identity.device import Device, Driver
+from identity.cuda.device import Device, Driver
 from identity.errors import InputError
 from identity.records import replace
 from tests.support import finish, start

@@ -53,7 +53,7 @@ def test_a_report_sees_the_gpu_without_initialising_cuda():
         assert first.runtime.devices and first.runtime.driver.libcuda
         assert first.digest == second.digest
         assert "libcuda.so" not in open("/proc/self/maps").read()
-        assert identity.device.devices() == first.runtime.devices
+        assert identity.cuda.device.devices() == first.runtime.devices
         assert identity.audit.runtime().driver == first.runtime.driver
     """
     finish(start(script))

@@ -3,7 +3,7 @@
 import pytest
 
 import identity
-import identity.device
+import identity.cuda.device
 from identity.policies import ledger_file
 from tests.audit.support import codes, run
 from tests.policies.test_ledger import add, entry
@@ -16,7 +16,7 @@ AUDIT = "audit", "k.cu", "--arch", "sm_80"  # on an sm_80 machine, passes must b
 @pytest.fixture
 def artifact(workdir):
     write({"k.cu": SOURCE, "pyproject.toml": '[tool.identity]\nverified = ["within-bound"]'})
-    if any(gpu.arch == "sm_80" for gpu in identity.device.devices()):
+    if any(gpu.arch == "sm_80" for gpu in identity.cuda.device.devices()):
         pytest.skip("needs a machine on which sm_80 is another architecture")
     return identity.compile(workdir / "k.cu", arch="sm_80").digest
 

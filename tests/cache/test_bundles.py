@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 import identity
-from identity import CacheMissError, device, signing, toolchain
+from identity import CacheMissError, signing, toolchain
 from identity.cache import bundles, get_or_build, signed, store, upkeep
+from identity.cuda import device
 from identity.errors import InputError, StoreError, ToolchainError
 from tests.audit.support import run
 from tests.cache.fleet import Fleet

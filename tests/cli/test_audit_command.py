@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 import identity
-from identity import device, toolchain
+from identity import toolchain
+from identity.cuda import device
 from identity.files import FileHashes
 from tests.audit.support import RECORDED, codes, run, run_apart
 from tests.support import KERNEL, PROJECT, write

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from identity import device
 from identity.cli import main
+from identity.cuda import device
 from tests.support import KERNEL, write
 
 BUILD = ("k.cu", "-I", "inc", "-D", "BK=32", "--arch", "sm_90")

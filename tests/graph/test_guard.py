@@ -12,12 +12,14 @@ from types import SimpleNamespace
 import pytest
 
 import identity
-from identity import IdentityWarning, StaleGraphError, device, policies
+from identity import IdentityWarning, StaleGraphError, policies
+from identity.cuda import device
 from identity.errors import InputError
-from identity.graph import LaunchSet, allocations, code, probes, survey, watching
+from identity.graph import LaunchSet, allocations, probes, survey, watching
 from identity.graph.guard import Guard
 from identity.graph.recorder import Binding
 from identity.libraries import Binary
+from identity.runtime import registry
 
 torch = pytest.importorskip("torch")
 from identity.graph import torch_memory  # noqa: E402
@@ -415,13 +417,13 @@ def test_exempt_memory_is_left_to_the_caller_and_the_rest_is_still_checked():
 
 
 def test_an_identifier_is_asked_once_and_only_about_what_is_still_unknown(monkeypatch):
-    a, b, c = (code.Function(number, 0, "k") for number in range(3))
+    a, b, c = (registry.Function(number, 0, "k") for number in range(3))
     first, second, asked = Binary("first", "1"), Binary("second", "2"), []
 
     def later(functions):
         asked.append(functions)
         return {a: second, b: second}
 
-    monkeypatch.setattr(code, "identifiers", [lambda _: {a: first, b: None}, later])
-    assert code.identify([a, b, c]) == {a: first, b: second}
+    monkeypatch.setattr(registry, "identifiers", [lambda _: {a: first, b: None}, later])
+    assert registry.identify([a, b, c]) == {a: first, b: second}
     assert asked == [[b, c]]

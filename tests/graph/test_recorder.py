@@ -12,18 +12,19 @@ from hypothesis import strategies as st
 
 from identity import CaptureError
 from identity.artifacts import ArtifactIdentity
-from identity.cache.signatures import Type
+from identity.cuda import nodes
+from identity.cuda.demangling import Type
+from identity.cuda.nodes import RawChild, RawKernel, RawNode, RawOther, RawTransfer
 from identity.errors import InputError
-from identity.graph import LaunchSet, Manifest, allocations, nodes
-from identity.graph.code import Function
+from identity.graph import LaunchSet, Manifest, allocations
 from identity.graph.guard import Guard
 from identity.graph.launches import Pointer
 from identity.graph.manifests import require_match
-from identity.graph.nodes import RawChild, RawKernel, RawNode, RawOther, RawTransfer
 from identity.graph.recorder import OWN, Recorder
 from identity.graph.recording import blind_spots
 from identity.policies import Route
 from identity.records import from_json
+from identity.runtime.registry import Function
 from tests.support import REPO
 
 FIXTURES = REPO / "fixtures/graphs"

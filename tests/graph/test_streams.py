@@ -10,7 +10,7 @@ import pytest
 
 import identity
 from identity import CaptureError
-from identity.driver import api, call
+from identity.cuda.driver import api, call
 from identity.graph import capture
 from identity.graph.launches import Child, Pointer
 from tests.graph.support import causes, kernels, refusal
@@ -89,7 +89,7 @@ def test_copies_memsets_and_allocations_are_recorded(stream):
 
 
 def test_child_graphs_are_guarded_and_opaque_nodes_are_reported(stream):
-    from identity.cache.launching import capture_info
+    from identity.runtime.kernels import capture_info
 
     raw, target, event = int(stream.handle), call("cuMemAlloc", 1024), call("cuEventCreate", 0)
     call("cuStreamBeginCapture", raw, api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)

@@ -8,9 +8,10 @@ import pytest
 import identity
 from identity import CaptureError, IdentityWarning, PolicyError, policies
 from identity.errors import InputError
-from identity.graph import LaunchSet, code
+from identity.graph import LaunchSet
 from identity.graph.recording import Options
 from identity.libraries import Binary
+from identity.runtime import registry
 from tests.graph.support import causes, kernels, refusal, training
 from tests.support import finish, start
 
@@ -195,7 +196,7 @@ def test_a_subclass_keeps_its_own_replay(x):
 
 def test_a_plain_graph_can_be_guarded_from_outside(x, monkeypatch):
     library = Binary("libtorch_cuda.so", "ab" * 32)
-    monkeypatch.setattr(code, "identifiers", [lambda asked: dict.fromkeys(asked, library)])
+    monkeypatch.setattr(registry, "identifiers", [lambda asked: dict.fromkeys(asked, library)])
     graph, source = torch.cuda.CUDAGraph(), x.clone()
     with torch.cuda.stream(torch.cuda.Stream()):
         recording = guarded.begin(Options())

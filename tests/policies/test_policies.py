@@ -6,7 +6,8 @@ import attrs
 import pytest
 
 import identity
-from identity import PolicyError, device, policies
+from identity import PolicyError, policies
+from identity.cuda import device
 from identity.errors import InputError
 from identity.policies import Candidate, Contracts, Route, declared
 from identity.records import digest, from_json, to_json

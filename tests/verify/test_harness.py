@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import identity
-from identity import device, policies
+from identity import policies
+from identity.cuda import device
 from identity.errors import DriverError, InputError
 from identity.policies import ledger_file
 from identity.verify import DTYPES, check

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from identity import driver
+from identity.cuda import driver
 from identity.policies import ledger, ledger_file
 from identity.verify import check
 

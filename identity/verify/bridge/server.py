@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from identity.cache.loading import Module
+from identity.cuda import buffers
+from identity.cuda.buffers import DeviceArray
 from identity.errors import DriverError
-from identity.verify import known, memory
+from identity.runtime.modules import Module
+from identity.verify import known
 from identity.verify.bridge import transport, wire
 from identity.verify.bridge.transport import Files, Ram
 from identity.verify.bridge.wire import Done, Job, JobError, Opcode, Status, Work
-from identity.verify.memory import DeviceArray
 
 # Fills the output from the inputs, and returns the kernel's nanoseconds.
 Execute = Callable[[Work, Sequence[known.Floats], NDArray[Any]], int]
@@ -24,10 +25,10 @@ def on_gpu(module: Module, work: Work, inputs: Sequence[known.Floats], output: N
     """The kernel sees only buffers of this job's own, so it cannot reach the client's memory."""
     *operands, result = arrays = [DeviceArray(a.shape, a.dtype) for a in (*inputs, output)]
     for operand, values in zip(operands, inputs, strict=True):
-        memory.upload(operand.address, values)
-    memory.fill(result.address, 0xFF, result.nbytes)
+        buffers.upload(operand.address, values)
+    buffers.fill(result.address, 0xFF, result.nbytes)
     nanoseconds = known.timed(module[work.opcode.name.lower()], arrays, work.n, work.shape)
-    memory.download(result.address, output)
+    buffers.download(result.address, output)
     return nanoseconds
 
 

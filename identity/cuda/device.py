@@ -6,7 +6,7 @@ import uuid
 from pathlib import Path
 
 from identity import libraries
-from identity.driver import api, call
+from identity.cuda.driver import api, call
 from identity.errors import DriverError
 from identity.files import FileHashes
 from identity.records import incidental, or_unknown, record

@@ -16,7 +16,7 @@ class Type(enum.StrEnum):
     OPAQUE = "opaque"  # a struct, or anything in a kernel whose name is not mangled
 
 
-class Signature(NamedTuple):
+class Prototype(NamedTuple):
     name: str  # demangled, without return type and parameters
     parameters: tuple[Type, ...] | None  # None if the symbol does not say
     spellings: tuple[str, ...] = ()  # each parameter's type, as C++ writes it
@@ -35,10 +35,10 @@ _PUNCTUATION = re.compile(r"[<({\[\])}>,]")
 
 
 @lru_cache(maxsize=4096)
-def signature(symbol: str) -> Signature:
+def prototype(symbol: str) -> Prototype:
     text = _demangle(symbol)
     if not text.endswith(")"):
-        return Signature(text, None)
+        return Prototype(text, None)
     # From the right, since a name can hold parentheses: "(anonymous namespace)::f<(bool)1>(int)".
     depth, end, parameters = 0, len(text) - 1, []
     for mark in reversed(list(_PUNCTUATION.finditer(text))):
@@ -49,8 +49,8 @@ def signature(symbol: str) -> Signature:
         if depth == 0:
             spellings = tuple(filter(None, reversed(parameters)))
             name = text[:end].removeprefix("void ")
-            return Signature(name, tuple(map(_type, spellings)), spellings)
-    return Signature(text, None)  # an operator such as >> in a template argument
+            return Prototype(name, tuple(map(_type, spellings)), spellings)
+    return Prototype(text, None)  # an operator such as >> in a template argument
 
 
 def _type(parameter: str) -> Type:

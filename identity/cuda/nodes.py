@@ -5,13 +5,13 @@ import heapq
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from identity.cache.launching import Note, layout, types_of
-from identity.cache.signatures import Type
-from identity.driver import api, call
+from identity.cuda.demangling import Type
+from identity.cuda.driver import api, call
 from identity.errors import DriverError
-from identity.graph.code import Function
 from identity.graph.launches import Dim3
 from identity.policies.routes import Route
+from identity.runtime.kernels import Note, layout, types_of
+from identity.runtime.registry import Function
 
 _BUFFER_POINTER, _BUFFER_SIZE = 1, 2  # the keys of a launch's `extra` list, which ends at a 0
 

@@ -8,12 +8,14 @@ import numpy
 import pytest
 
 import identity
-from identity import PolicyError, device, policies
-from identity.cache import launching, loading, store
+from identity import PolicyError, policies
+from identity.cache import store
 from identity.cache.artifact import Origin
-from identity.cache.signatures import Type, signature
+from identity.cuda import device
+from identity.cuda.demangling import Type, prototype
 from identity.errors import DriverError, InputError
 from identity.policies import declared
+from identity.runtime import kernels, modules
 from tests.support import forget
 
 SOURCE = """
@@ -41,8 +43,8 @@ def damaged(artifact):
 
 @pytest.fixture(autouse=True)
 def nothing_loaded(monkeypatch):
-    monkeypatch.setattr(loading, "_modules", {})
-    monkeypatch.setattr(loading, "_current", {})
+    monkeypatch.setattr(modules, "_modules", {})
+    monkeypatch.setattr(modules, "_current", {})
     monkeypatch.setattr(declared, "_declared", {})
 
 
@@ -71,7 +73,7 @@ class Driver:
 @pytest.fixture
 def driver(monkeypatch):
     fake = Driver()
-    for module in (loading, device):
+    for module in (modules, device):
         monkeypatch.setattr(module, "call", fake)
     return fake
 
@@ -82,9 +84,9 @@ def test_a_module_is_shared_within_its_context_only(driver):
     assert build(arch="sm_90").load() is module
     driver.context = 2
     assert build(arch="sm_90").load() is not module
-    assert len(driver.images) == len(loading.modules()) == 2
+    assert len(driver.images) == len(modules.modules()) == 2
     module.unload()
-    assert module not in loading.modules()
+    assert module not in modules.modules()
 
 
 @pytest.mark.parametrize("eviction_works", [True, False])
@@ -161,7 +163,7 @@ def test_a_policy_can_refuse_an_artifact_before_the_driver_sees_it(driver):
     ],
 )
 def test_a_symbol_gives_its_name_and_parameter_types(symbol, name, types):
-    assert signature(symbol)[:2] == (name, None if types is None else tuple(types.split()))
+    assert prototype(symbol)[:2] == (name, None if types is None else tuple(types.split()))
 
 
 @pytest.mark.parametrize(
@@ -180,7 +182,7 @@ def test_a_symbol_gives_its_name_and_parameter_types(symbol, name, types):
     ],
 )
 def test_a_number_takes_the_size_of_its_parameter(argument, size, declared, raw):
-    value, _ = launching.convert(argument, size, declared)
+    value, _ = kernels.convert(argument, size, declared)
     assert struct.pack("q", value)[:size] == raw
 
 
@@ -200,19 +202,19 @@ def test_a_number_takes_the_size_of_its_parameter(argument, size, declared, raw)
 )
 def test_an_argument_that_does_not_fit_is_refused(argument, size, declared):
     with pytest.raises((TypeError, OverflowError)):
-        launching.convert(argument, size, declared)
+        kernels.convert(argument, size, declared)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["cubin", "ptx"])
 def test_kernels_and_globals_work_on_raw_pointers(kind):
     module = build(kind=kind).load()
-    out, host = loading.call("cuMemAlloc", 16), numpy.zeros(4, "f")
+    out, host = modules.call("cuMemAlloc", 16), numpy.zeros(4, "f")
     module.variable("table").write(numpy.arange(4, dtype="f"))
     module["lookup"](int(out), 1.5, 4, grid=1, block=4)
     module["twice"](out, grid=1, block=4)
     assert module.variable("ns::calls").read() == struct.pack("i", 1)
-    loading.call("cuMemcpyDtoH", host, out, 16)
+    modules.call("cuMemcpyDtoH", host, out, 16)
     assert host.tolist() == [0, 3, 6, 9]
     assert build(kind=kind).load() is module
 

@@ -10,7 +10,7 @@ from ctypes import POINTER, c_size_t, c_uint32, c_void_p
 from functools import cache
 from typing import Any
 
-from identity.driver import call
+from identity.cuda.driver import call
 from identity.errors import CaptureError
 from identity.graph.launches import Dim3
 

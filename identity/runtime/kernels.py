@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from identity import device
-from identity.cache.signatures import Type, signature
-from identity.driver import api, call
+from identity.cuda import device
+from identity.cuda.demangling import Type, prototype
+from identity.cuda.driver import api, call
 from identity.errors import DriverError, InputError
 from identity.policies.routes import Route
 
 if TYPE_CHECKING:
-    from identity.cache.loading import Module
+    from identity.runtime.modules import Module
 
 Dim = int | Sequence[int]
 
@@ -61,7 +61,7 @@ class Kernel:
 
     @property
     def name(self) -> str:
-        return signature(self.symbol).name
+        return prototype(self.symbol).name
 
     @cached_property
     def core(self) -> Any:
@@ -210,7 +210,7 @@ def layout(query: str, handle: Any) -> list[tuple[int, int]]:
 
 
 def types_of(symbol: str, count: int) -> tuple[Type, ...]:
-    declared = signature(symbol).parameters
+    declared = prototype(symbol).parameters
     return declared if declared and len(declared) == count else (Type.OPAQUE,) * count
 
 

@@ -5,15 +5,15 @@ import re
 import threading
 from typing import Any, NamedTuple
 
-from identity import device
 from identity.artifacts import Kind
 from identity.cache.artifact import Artifact, Origin
-from identity.cache.launching import Kernel, current_stream
-from identity.cache.signatures import signature
-from identity.driver import call
+from identity.cuda import device
+from identity.cuda.demangling import prototype
+from identity.cuda.driver import call
 from identity.errors import DriverError, InputError
 from identity.policies.declared import admit
 from identity.policies.routes import Candidate
+from identity.runtime.kernels import Kernel, current_stream
 
 log = logging.getLogger("identity.cache")
 
@@ -79,7 +79,7 @@ class Module:
         if named:
             overloads = ", ".join(kernel.symbol for kernel in named)
             raise InputError(f"{name} is overloaded in {self.artifact.name}; choose {overloads}")
-        known = ", ".join(sorted(signature(symbol).name for symbol in self.kernels)) or "none"
+        known = ", ".join(sorted(prototype(symbol).name for symbol in self.kernels)) or "none"
         raise InputError(
             f"{self.artifact.name} has no kernel {name!r}; it has {known}. "
             "A template is compiled only if `names` lists it"

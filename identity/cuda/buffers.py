@@ -8,7 +8,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from identity.driver import api, call
+from identity.cuda.driver import api, call
 from identity.errors import DriverError
 
 

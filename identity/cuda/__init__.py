@@ -1,0 +1,1 @@
+"""All that touches the CUDA driver, CUPTI or a cubin."""
