@@ -9,8 +9,8 @@ from pathlib import Path
 
 import identity
 from benchmarks.running import table
-from identity.cache import store, upkeep
 from identity.cache.envelope import Entry
+from identity.cache.local import maintenance, store
 
 KERNEL = '\nextern "C" __global__ void k(int* o) { *o = V0; }\n'
 
@@ -53,7 +53,7 @@ def with_entries(folder, count):
         store.current().put(store.Shelf.HASH, Entry(f"{number:064x}", "hash", None))
     return {
         "disk hit": cost(lambda: from_disk(get), 201),
-        "prune": cost(lambda: upkeep.prune(store.current()), 3),
+        "prune": cost(lambda: maintenance.prune(store.current()), 3),
     }
 
 

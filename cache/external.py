@@ -6,9 +6,10 @@ from typing import Any
 import attrs
 
 from identity.artifacts import Kind
-from identity.cache import lookup, outcomes, tiers
-from identity.cache import store as stores
+from identity.cache import outcomes, pipeline
 from identity.cache.artifact import Artifact, Origin
+from identity.cache.local import lookup
+from identity.cache.local import store as stores
 from identity.errors import InputError
 from identity.findings import Finding
 from identity.records import diff, digest, record
@@ -82,7 +83,7 @@ def get_or_build(
 
     if held := store.memory.get(key):
         return outcomes.hit(store, held.artifact, held.files)
-    artifact = tiers.obtain(
+    artifact = pipeline.obtain(
         store, title, key, find=find, adopt=adopt, build=lambda _: fresh(), why=why
     )
     return outcomes.hand_over(artifact, None)

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from identity import settings
 from identity.cache.artifact import Artifact
-from identity.cache.lookup import Files
-from identity.cache.store import Store
+from identity.cache.local.lookup import Files
+from identity.cache.local.store import Store
 from identity.errors import CacheMissError, UncacheableError, warn
 
 _FINDINGS_SHOWN = 5

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import identity
-from identity.cache import store
+from identity.cache.local import store
 from identity.files import SETTLING_NS
 
 REPO = Path(__file__).parent.parent

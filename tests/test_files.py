@@ -4,7 +4,7 @@ import os
 import pytest
 
 from identity import files, settings
-from identity.cache.store import Store
+from identity.cache.local.store import Store
 from identity.errors import InputError
 from tests.support import let_files_settle
 

@@ -18,8 +18,8 @@ from identity.audit import (
     verification,
 )
 from identity.audit.model import Graph, Host, Live, Report, Runtime, Source, StoreHealth
-from identity.cache import store as stores
-from identity.cache import tally
+from identity.cache.local import counters
+from identity.cache.local import store as stores
 from identity.errors import ToolchainError
 from identity.findings import Finding
 from identity.records import replace
@@ -141,13 +141,15 @@ def _health(store: stores.Store) -> StoreHealth:
     store.reopen()
     if store.directory is None:
         return StoreHealth(store.path, store.problem)
-    with tally.updating(store, patience=0.05) as totals:  # running totals: no scan of the entries
+    with counters.updating(
+        store, patience=0.05
+    ) as totals:  # running totals: no scan of the entries
         return StoreHealth(
             path=store.path,
             writable=store.directory.is_writable(),
             free_bytes=store.directory.free_bytes(),
             bytes=totals["bytes"],
-            cap=tally.size_cap(),
+            cap=counters.size_cap(),
             hits=sum(count for name, count in totals.items() if name.startswith("hits.")),
             misses=totals["misses"],
             damaged=totals["damaged"],

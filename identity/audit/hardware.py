@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from identity.audit import child
 from identity.audit.environment import SELECT_DEVICES
 from identity.audit.process import Process
-from identity.cache import store as stores
+from identity.cache.local import store as stores
 from identity.cuda import device, driver
 from identity.errors import DriverError
 from identity.records import from_json, record, to_json

@@ -35,7 +35,7 @@ def others(used: Iterable[str], hashes: FileHashes) -> Iterator[Compiler]:
 def toolchain_for(name: str, hashes: FileHashes) -> Toolchain:
     """What `compile` would use."""
     if settings.flag("IDENTITY_NO_COMPILER"):
-        from identity.cache.imported import Absent
+        from identity.cache.compiling.no_compiler import Absent
 
         return Absent(name, None)
     return toolchain.select(name, hashes)

@@ -6,12 +6,12 @@ from typing import Any
 import click
 
 from identity import settings, toolchain
-from identity.cache import store as stores
-from identity.cache import upkeep
-from identity.cache.arguments import make_job
-from identity.cache.explain import explain
+from identity.cache.compiling.arguments import make_job
+from identity.cache.compiling.explain import explain
 from identity.cache.keys import Request
-from identity.cache.shelves import Removal
+from identity.cache.local import maintenance
+from identity.cache.local import store as stores
+from identity.cache.local.eviction import Removal
 from identity.cli import flags, fleet
 from identity.cli.terminal import amount, print_json, print_table, say, size
 from identity.headers.manifest import Reader
@@ -27,7 +27,7 @@ def command() -> None:
 @flags.as_json
 def stats(as_json: bool) -> None:
     """Show the size and the counters."""
-    stats = upkeep.stats(stores.current())
+    stats = maintenance.stats(stores.current())
     if as_json:
         return print_json(stats)
     cap = f" of {size(stats.cap)}" if stats.cap else ""
@@ -51,7 +51,7 @@ def stats(as_json: bool) -> None:
 @flags.as_json
 def list_entries(as_json: bool) -> None:
     """List the entries, most recently used first."""
-    entries = upkeep.listing(stores.current())
+    entries = maintenance.listing(stores.current())
     if as_json:
         return print_json({"entries": entries})
     if not entries:
@@ -89,7 +89,7 @@ def explain_source(source: Path, build: dict[str, Any], as_json: bool) -> None:
 @flags.as_json
 def verify(repair: bool, as_json: bool) -> None:
     """Check every entry. Exit status 1 if one is damaged."""
-    result = upkeep.verify(stores.current(), repair=repair)
+    result = maintenance.verify(stores.current(), repair=repair)
     if as_json:
         print_json(result)
     else:
@@ -107,14 +107,14 @@ def verify(repair: bool, as_json: bool) -> None:
 def prune(max_size: str | None, as_json: bool) -> None:
     """Evict the least recently used entries, and abandoned files."""
     limit = None if max_size is None else settings.parse_size(max_size, "--max-size")
-    _report(upkeep.prune(stores.current(), limit), as_json)
+    _report(maintenance.prune(stores.current(), limit), as_json)
 
 
 @command.command("clear")
 @flags.as_json
 def clear(as_json: bool) -> None:
     """Remove every entry, and zero the counters."""
-    _report(upkeep.clear(stores.current()), as_json)
+    _report(maintenance.clear(stores.current()), as_json)
 
 
 def _report(removal: Removal, as_json: bool) -> None:

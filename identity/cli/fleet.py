@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from identity.cache import store as stores
+from identity.cache.local import store as stores
 from identity.cli import flags
 from identity.cli.terminal import amount, print_json, say
 from identity.errors import InputError
 
 if TYPE_CHECKING:
-    from identity.cache.bundles import Summary
-    from identity.cache.warming import Warmed
+    from identity.cache.compiling.warming import Warmed
+    from identity.cache.shared.bundles import Summary
 
 
 @click.command("warm")
@@ -26,7 +26,7 @@ def warm(path: str | None, targets: tuple[str, ...], jobs: int | None, as_json: 
 
     With a remote and a signing key, push them too. Exit status 1 if one is left out.
     """
-    from identity.cache import warming
+    from identity.cache.compiling import warming
 
     builds = _builds(path, list(dict.fromkeys(" ".join(targets).replace(",", " ").split())))
     results = []
@@ -72,7 +72,7 @@ def export(
     bundle: Path, key: str | None, names: tuple[str, ...], targets: tuple[str, ...], as_json: bool
 ) -> None:
     """Write the cache's entries to BUNDLE, one signed file."""
-    from identity.cache import bundles
+    from identity.cache.shared import bundles
 
     _report("Exported", bundles.export(stores.current(), bundle, key, names, targets), as_json)
 
@@ -85,7 +85,7 @@ def export(
 @flags.as_json
 def import_(bundle: Path, trust: tuple[str, ...], as_json: bool) -> None:
     """Check all of BUNDLE, and then store its entries."""
-    from identity.cache import bundles
+    from identity.cache.shared import bundles
 
     _report("Imported", bundles.import_(stores.current(), bundle, trust), as_json)
 

@@ -15,9 +15,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from identity.cache import Artifact
-from identity.cache import store as stores
-from identity.cache.arguments import make_job
-from identity.cache.compiling import Compilation
+from identity.cache.compiling.arguments import make_job
+from identity.cache.compiling.compilation import Compilation
+from identity.cache.local import store as stores
 from identity.errors import CompileError, InputError, ToolchainError, warn
 from identity.integrations import cupy_modules
 from identity.patching import Unrecognised, replace, wrap

@@ -13,7 +13,7 @@ from typing import Any
 
 from identity.artifacts import ArtifactIdentity
 from identity.cache import Artifact
-from identity.cache.witness import Witness, witness
+from identity.cache.local.witness import Witness, witness
 from identity.errors import warn
 from identity.headers.manifest import Manifest, Reader
 from identity.patching import Unrecognised, replace, wrap

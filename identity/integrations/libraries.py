@@ -12,8 +12,8 @@ from contextlib import ExitStack, suppress
 from functools import cache
 
 from identity import libraries
-from identity.cache import store as stores
-from identity.cache.store import Shelf, Store, slot
+from identity.cache.local import store as stores
+from identity.cache.local.store import Shelf, Store, slot
 from identity.files import Stamp, stamp
 from identity.libraries import Binary, Mapped
 from identity.runtime import registry

@@ -2,7 +2,7 @@ import attrs
 import pytest
 
 from identity import toolchain
-from identity.cache import lookup, store
+from identity.cache.local import lookup, store
 from identity.errors import ToolchainError
 from identity.files import FileHashes
 from tests.audit.support import codes, run

@@ -16,9 +16,12 @@ import msgpack
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from identity import signing
-from identity.cache import envelope, imported, lookup, signed
+from identity.cache import envelope
 from identity.cache.artifact import Origin, from_entry, to_entry
+from identity.cache.compiling import no_compiler
 from identity.cache.envelope import Damaged
+from identity.cache.local import lookup
+from identity.cache.shared import container
 from identity.records import digest
 from tests.support import REPO
 
@@ -32,7 +35,9 @@ TRUSTED = {SIGNER: KEY.public_key(), signing.key_id(PUBLIC): PUBLIC}
 def read(bundle):
     file = io.BytesIO(bundle)
     return list(
-        signed.read_artifacts(file, signed.read_table(file, signed.Purpose.BUNDLE, TRUSTED))
+        container.read_artifacts(
+            file, container.read_table(file, container.Purpose.BUNDLE, TRUSTED)
+        )
     )
 
 
@@ -49,7 +54,7 @@ def bundled(metadata):
     with contextlib.suppress(Exception):
         key = digest(from_entry(envelope.unseal(sealed(metadata), key), Origin.DISK).inputs)
     entry = sealed(metadata, key)
-    head = struct.pack("<16sI32sI", signed.Purpose.BUNDLE.value, 1, bytes.fromhex(SIGNER), 1)
+    head = struct.pack("<16sI32sI", container.Purpose.BUNDLE.value, 1, bytes.fromhex(SIGNER), 1)
     head += struct.pack("<32sQ32s", bytes.fromhex(key), len(entry), hashlib.sha256(entry).digest())
     return head + KEY.sign(head) + entry
 
@@ -89,8 +94,8 @@ def try_bundle(data):
             envelope.seal(to_entry(artifact))
             lookup.files_of(artifact)
             if artifact.inputs:
-                digest(imported._portable(artifact))
-                imported._expected(artifact)
+                digest(no_compiler._portable(artifact))
+                no_compiler._expected(artifact)
                 lookup.confirm(artifact, artifact.inputs.request, artifact.roots)
 
 

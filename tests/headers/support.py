@@ -3,7 +3,7 @@
 import pytest
 
 from identity import toolchain
-from identity.cache.arguments import make_job
+from identity.cache.compiling.arguments import make_job
 from identity.errors import ToolchainError
 from identity.files import FileHashes
 from identity.headers.manifest import Reader

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import identity
-from identity.cache.store import Store
+from identity.cache.local.store import Store
 from identity.integrations import libraries
 from identity.integrations.cubins import identity_of
 from tests.support import KERNEL, let_files_settle

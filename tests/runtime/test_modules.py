@@ -9,8 +9,8 @@ import pytest
 
 import identity
 from identity import PolicyError, policies
-from identity.cache import store
 from identity.cache.artifact import Origin
+from identity.cache.local import store
 from identity.cuda import device
 from identity.cuda.demangling import Type, prototype
 from identity.errors import DriverError, InputError

@@ -4,13 +4,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from identity import settings
-from identity.cache import outcomes, tally
+from identity.cache import outcomes
 from identity.cache.artifact import Artifact
-from identity.cache.store import Store
+from identity.cache.local import counters
+from identity.cache.local.store import Store
 from identity.errors import InputError, warn
 
 if TYPE_CHECKING:
-    from identity.cache.remote import Remote
+    from identity.cache.shared.remote import Remote
 
 
 def obtain(
@@ -42,13 +43,13 @@ def obtain(
             remote.offer(store, artifact)
         return artifact
     finally:
-        tally.settle(store)
+        counters.settle(store)
 
 
 def _remote(store: Store) -> "Remote | None":
     if store.path is None or not settings.text("IDENTITY_REMOTE"):
         return None
-    from identity.cache import remote  # with it come cryptography and fsspec
+    from identity.cache.shared import remote  # with it come cryptography and fsspec
 
     try:
         return remote.current()

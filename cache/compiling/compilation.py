@@ -7,13 +7,14 @@ from typing import Any
 import attrs
 
 from identity import settings, toolchain
-from identity.cache import lookup, outcomes, tiers
-from identity.cache import store as stores
-from identity.cache.arguments import PathLike, make_job
+from identity.cache import outcomes, pipeline
 from identity.cache.artifact import Artifact, Origin
+from identity.cache.compiling.arguments import PathLike, make_job
 from identity.cache.keys import CompileKey, Request, spell
-from identity.cache.store import Store
-from identity.cache.witness import Witness, witness
+from identity.cache.local import lookup
+from identity.cache.local import store as stores
+from identity.cache.local.store import Store
+from identity.cache.local.witness import Witness, witness
 from identity.headers.manifest import Reader
 from identity.records import digest, replace
 from identity.toolchain.job import Job, Toolchain
@@ -58,11 +59,11 @@ def compile(
     """
     store = stores.for_compiling() if cache else Store(None)
     if settings.flag("IDENTITY_NO_COMPILER"):
-        from identity.cache import imported
+        from identity.cache.compiling import no_compiler
 
-        absent = imported.Absent(compiler, arch)
+        absent = no_compiler.Absent(compiler, arch)
         job = make_job(absent, source, name, arch, kind, include_dirs, options, headers, names)
-        return imported.serve(store, job, absent.compiler, spell(revisions))
+        return no_compiler.serve(store, job, absent.compiler, spell(revisions))
     tools = toolchain.select(compiler, store.hashes)
     job = make_job(tools, source, name, arch, kind, include_dirs, options, headers, names)
     return Compilation(store, tools, job, spell(revisions)).run(strict)
@@ -86,7 +87,7 @@ class Compilation:
         if artifact := self._from_memory():
             return artifact
         request = self.request()
-        artifact = tiers.obtain(
+        artifact = pipeline.obtain(
             self.store,
             self.job.name,
             digest(request),
@@ -138,7 +139,7 @@ class Compilation:
         return outcomes.hit(self.store, artifact, self._hold(artifact, proof))
 
     def _build(self, request: Request, on_refusal: Callable[[], None] = lambda: None) -> Artifact:
-        from identity.cache.building import build
+        from identity.cache.compiling.building import build
 
         outcomes.miss(self.store, self.job.name, lambda: self._explain(request))
         built = build(self.tools, self.job._replace(seed=request.seed()), on_refusal)
@@ -175,6 +176,6 @@ class Compilation:
         return files
 
     def _explain(self, request: Request) -> str:
-        from identity.cache.explain import explain
+        from identity.cache.compiling.explain import explain
 
         return "; ".join(explain(self.store, request, self.job.roots).reasons)

@@ -12,7 +12,7 @@ import os
 import struct
 import time
 
-from identity.cache.directory import PrivateDirectory
+from identity.cache.local.directory import PrivateDirectory
 
 LOCK_FILE = "identity.lock"
 

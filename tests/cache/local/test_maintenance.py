@@ -5,8 +5,9 @@ import time
 import pytest
 
 from identity import IdentityWarning
-from identity.cache import get_or_build, store, upkeep
-from identity.cache.directory import PrivateDirectory
+from identity.cache import get_or_build
+from identity.cache.local import maintenance, store
+from identity.cache.local.directory import PrivateDirectory
 from tests.support import build, finish, forget, start, write
 
 
@@ -16,7 +17,7 @@ def blob(number):
 
 
 def names():
-    return [entry.name for entry in upkeep.listing(store.current())]
+    return [entry.name for entry in maintenance.listing(store.current())]
 
 
 def test_counters_add_up_across_processes():
@@ -24,7 +25,7 @@ def test_counters_add_up_across_processes():
     finish(start("build(), build(), build()"))
     with pytest.warns(IdentityWarning):
         (finding,) = build("#define V __TIME__[7]").findings
-    stats = upkeep.stats(store.current())
+    stats = maintenance.stats(store.current())
     assert (stats.entries, stats.misses) == (1, 2)
     assert stats.hits == {"memory": 2, "disk": 1, "remote": 0}
     assert stats.uncached == {finding.code: 1}
@@ -37,7 +38,7 @@ def test_the_cap_evicts_the_least_recently_used(monkeypatch, between):
     between()
     blob(1), blob(4)
     assert sorted(names()) == ["1", "3", "4"]
-    assert upkeep.stats(store.current()).evictions == 1
+    assert maintenance.stats(store.current()).evictions == 1
 
 
 def test_the_first_miss_of_a_day_clears_abandoned_files(store_dir):
@@ -49,14 +50,14 @@ def test_the_first_miss_of_a_day_clears_abandoned_files(store_dir):
     assert list(store_dir.glob("*.tmp")) == [live]
 
 
-@pytest.mark.parametrize("empty", [upkeep.clear, lambda s: upkeep.prune(s, 0)])
+@pytest.mark.parametrize("empty", [maintenance.clear, lambda s: maintenance.prune(s, 0)])
 def test_nothing_removes_a_file_that_the_store_did_not_write(store_dir, empty):
     build()
     theirs = [store_dir / name for name in ("notes.tmp", "a" * 64, "my.artifact", "sub/x.index")]
     write(dict.fromkeys(theirs, "mine"))
     for path in theirs:
         os.utime(path, (0, 0))
-    assert not upkeep.verify(store.current(), repair=True).damaged
+    assert not maintenance.verify(store.current(), repair=True).damaged
     assert empty(store.current()).entries == 1
     assert names() == []
     assert all(path.exists() for path in theirs)

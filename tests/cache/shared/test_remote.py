@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 
 from identity import CacheMissError, IdentityWarning
-from identity.cache import get_or_build, remote, storage, store, upkeep
+from identity.cache import get_or_build
+from identity.cache.local import maintenance, store
+from identity.cache.shared import remote, transport
 from tests.cache.fleet import Fleet, files_in, server
 from tests.support import build, finish, forget, start, value, write
 
@@ -44,7 +46,7 @@ def test_a_reader_needs_only_the_public_key_and_asks_once(fleet):
     assert build(names=["k"]).origin == "memory"
     forget()
     assert build(names=["k"]).origin == "disk"
-    assert upkeep.stats(store.current()).hits == {"memory": 1, "disk": 1, "remote": 1}
+    assert maintenance.stats(store.current()).hits == {"memory": 1, "disk": 1, "remote": 1}
 
 
 def test_only_signers_push_and_only_what_may_be_cached(fleet):
@@ -222,18 +224,18 @@ def test_a_silent_server_costs_one_wait_and_is_tried_again_later(fleet, monkeypa
         monkeypatch.setattr(remote.current()._reading, "_until", 0)
         build("#define V 4")
         assert asked == [b"GET"] * 2
-    assert upkeep.stats(store.current()).remote_errors == 2
+    assert maintenance.stats(store.current()).remote_errors == 2
 
 
 def test_a_remote_that_lists_but_does_not_serve_is_left_alone_for_longer_each_time(
     fleet, monkeypatch
 ):
     def fail(*_):
-        raise storage.Unreachable("it is overloaded")
+        raise transport.Unreachable("it is overloaded")
 
     build("#define V 1"), build("#define V 2")
     fleet.new_machine()
-    monkeypatch.setattr(storage.Storage, "get", fail)
+    monkeypatch.setattr(transport.Storage, "get", fail)
     warned("overloaded")
     rest = remote.current()._reading
     first, rest._until = rest._length, 0
@@ -282,13 +284,18 @@ def test_neither_the_endpoints_password_nor_the_servers_words_are_repeated(fleet
 def test_the_s3_client_has_no_way_to_ask_the_metadata_address(fleet):
     with server(lambda connection: connection.close()) as port:
         fleet.use_s3(port)
-        chain = storage._options("s3", {})["session"].get_component("credential_provider")
+        chain = transport._options("s3", {})["session"].get_component("credential_provider")
     methods = [provider.METHOD for provider in chain.providers]
     assert "env" in methods
     assert "iam-role" not in methods
 
 
 def test_without_a_remote_none_of_it_is_imported():
-    parts = ("fsspec", "cryptography", "identity.cache.remote", "identity.cache.imported")
+    parts = (
+        "fsspec",
+        "cryptography",
+        "identity.cache.shared.remote",
+        "identity.cache.compiling.no_compiler",
+    )
     code = f"print(build().origin, [name for name in {parts} if name in sys.modules])"
     assert finish(start(code)) == "compiled []"

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain
 
-from identity.cache import lookup
 from identity.cache.keys import CompileKey, Request, working_directory
-from identity.cache.store import Store
+from identity.cache.local import lookup
+from identity.cache.local.store import Store
 from identity.headers.manifest import Manifest, Reader, Unreadable, locate
 from identity.libraries import Binary
 from identity.records import diff, record

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from identity import settings, signing
-from identity.cache.signed import Trusted
+from identity.cache.shared.container import Trusted
 from identity.errors import InputError
 
 SIGNING_KEY, TRUSTED_KEYS = "IDENTITY_SIGNING_KEY", "IDENTITY_TRUSTED_KEYS"

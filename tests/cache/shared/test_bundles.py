@@ -8,7 +8,9 @@ import pytest
 
 import identity
 from identity import CacheMissError, signing, toolchain
-from identity.cache import bundles, get_or_build, signed, store, upkeep
+from identity.cache import get_or_build
+from identity.cache.local import maintenance, store
+from identity.cache.shared import bundles, container
 from identity.cuda import device
 from identity.errors import InputError, StoreError, ToolchainError
 from tests.audit.support import run
@@ -42,7 +44,7 @@ def ship(fleet, monkeypatch):
 
 
 def names():
-    return sorted(entry.name for entry in upkeep.listing(store.current()))
+    return sorted(entry.name for entry in maintenance.listing(store.current()))
 
 
 def test_imported_entries_hit_and_are_still_checked(fleet):
@@ -122,9 +124,9 @@ def test_a_bundle_needs_a_trusted_signer_room_and_a_real_file(fleet, monkeypatch
 
 def test_a_remote_entry_cannot_be_passed_off_as_a_bundle(fleet):
     with BUNDLE.open("w+b") as file:
-        signed.write(file, signed.Purpose.REMOTE, [build()], signing.private_key(fleet.key()))
+        container.write(file, container.Purpose.REMOTE, [build()], signing.private_key(fleet.key()))
         file.seek(0)
-        file.write(signed.Purpose.BUNDLE.value)
+        file.write(container.Purpose.BUNDLE.value)
     with pytest.raises(InputError, match="signature does not match"):
         bundles.import_(store.current(), BUNDLE)
 

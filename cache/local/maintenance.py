@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 
 from identity.artifacts import Kind
-from identity.cache import envelope, lookup, shelves, tally
+from identity.cache import envelope
 from identity.cache.artifact import Origin, from_entry
 from identity.cache.envelope import Damaged
-from identity.cache.store import Shelf, Store
+from identity.cache.local import counters, eviction, lookup
+from identity.cache.local.store import Shelf, Store
 from identity.errors import StoreError
 from identity.records import record
 
@@ -48,12 +49,12 @@ class Verification:
 
 def stats(store: Store) -> Stats:
     with _counted(store) as totals:
-        files = shelves.files(store.require())
+        files = eviction.files(store.require())
     return Stats(
         path=store.require().path,
         entries=sum(file.shelf is Shelf.ARTIFACT and not file.temporary for file in files),
         bytes=sum(file.status.st_size for file in files),
-        cap=tally.size_cap(),
+        cap=counters.size_cap(),
         hits={o.value: totals[f"hits.{o}"] for o in Origin if o is not Origin.COMPILED},
         misses=totals["misses"],
         uncached={
@@ -71,7 +72,7 @@ def stats(store: Store) -> Stats:
 def listing(store: Store) -> list[Listing]:
     """The whole artifacts, most recently used first."""
     with _counted(store):
-        files = shelves.files(store.require())
+        files = eviction.files(store.require())
     return [
         Listing(
             key=file.key,
@@ -93,7 +94,7 @@ def verify(store: Store, *, repair: bool = False) -> Verification:
     """Read every entry in full; with `repair`, remove those that are damaged."""
     directory = store.require()
     with _counted(store):
-        files = [file for file in shelves.files(directory) if not file.temporary]
+        files = [file for file in eviction.files(directory) if not file.temporary]
     damaged = {}
     for file in files:
         try:
@@ -111,29 +112,29 @@ def verify(store: Store, *, repair: bool = False) -> Verification:
     return Verification(len(files), damaged)
 
 
-def prune(store: Store, size: int | None = None) -> shelves.Removal:
+def prune(store: Store, size: int | None = None) -> eviction.Removal:
     """Evict down to `size` bytes, by default the cap, and remove abandoned temporary files."""
-    limit = (tally.size_cap() or None) if size is None else size
+    limit = (counters.size_cap() or None) if size is None else size
     with _counted(store) as totals:
-        return tally.sweep(store, totals, limit, limit or 0)
+        return counters.sweep(store, totals, limit, limit or 0)
 
 
-def clear(store: Store) -> shelves.Removal:
+def clear(store: Store) -> eviction.Removal:
     """Remove every entry, and zero the counters."""
     store.memory.forget()
     with _counted(store) as totals:
         totals.clear()
-        files = shelves.files(store.require())
-        return shelves.remove(store.require(), files, files)
+        files = eviction.files(store.require())
+        return eviction.remove(store.require(), files, files)
 
 
 @contextlib.contextmanager
 def _counted(store: Store) -> Iterator[Counter[str]]:
     """The totals, up to date. Unlike a compile, upkeep reports a fault, as StoreError."""
     directory = store.require()
-    tally.settle(store)
+    counters.settle(store)
     try:
-        with tally.updating(store) as totals:
+        with counters.updating(store) as totals:
             yield totals
     except OSError as error:
         raise StoreError(f"{directory.path}: {error.strerror}") from error

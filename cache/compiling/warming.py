@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
 from identity import settings
-from identity.cache import lookup
-from identity.cache import store as stores
 from identity.cache.artifact import Origin
-from identity.cache.compiling import compile
+from identity.cache.compiling.compilation import compile
+from identity.cache.local import lookup
+from identity.cache.local import store as stores
 from identity.errors import IdentityError, StoreError
 from identity.records import record, replace
 
@@ -34,7 +34,7 @@ def warm(builds: Sequence[dict[str, Any]], jobs: int | None = None) -> Iterator[
     store.require()
     shared = None
     if settings.text("IDENTITY_REMOTE"):
-        from identity.cache import remote
+        from identity.cache.shared import remote
 
         shared = remote.current()
 

@@ -10,7 +10,7 @@ import pytest
 
 import identity
 from identity import CacheMissError, CompileError, IdentityWarning, UncacheableError, toolchain
-from identity.cache import store
+from identity.cache.local import store
 from identity.errors import InputError
 from tests.support import KERNEL, build, finish, forget, let_files_settle, start, value, write
 

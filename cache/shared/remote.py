@@ -12,13 +12,13 @@ import time
 from collections.abc import Callable
 
 from identity import settings, signing
-from identity.cache import signed, trust
 from identity.cache.artifact import Artifact
 from identity.cache.envelope import Damaged
-from identity.cache.lookup import MAX_VARIANTS
-from identity.cache.signed import Purpose
-from identity.cache.storage import Object, Storage, Unreachable
-from identity.cache.store import Store
+from identity.cache.local.lookup import MAX_VARIANTS
+from identity.cache.local.store import Store
+from identity.cache.shared import container, trust
+from identity.cache.shared.container import Purpose
+from identity.cache.shared.transport import Object, Storage, Unreachable
 from identity.errors import InputError, StoreError, warn
 from identity.records import digest
 
@@ -117,18 +117,18 @@ class Remote:
         named = [(match, found) for found in listed if (match := _NAME.fullmatch(found.name))]
         ours = [(match[1], found) for match, found in named if match[2] in signers]
         if named and not ours:
-            return [], f"{named[0][1].name}: {signed.untrusted(named[0][0][2])}"
+            return [], f"{named[0][1].name}: {container.untrusted(named[0][0][2])}"
         return ours, None
 
     def _get(self, subject: str, key: str, found: Object, deadline: float) -> Artifact | None:
-        if not 0 < found.size <= signed.MAX_BYTES_OF_ONE:
+        if not 0 < found.size <= container.MAX_BYTES_OF_ONE:
             raise Damaged(f"no entry has {found.size} bytes")
         name = f"{_folder(subject)}/{found.name}"
         if (data := self._storage.get(name, found.size + _SLACK, deadline)) is None:
             return None
         file = io.BytesIO(data)
-        table = signed.read_table(file, Purpose.REMOTE, self._trusted)
-        match list(signed.read_artifacts(file, table)):
+        table = container.read_table(file, Purpose.REMOTE, self._trusted)
+        match list(container.read_artifacts(file, table)):
             case [artifact] if (artifact.key, _subject(artifact)) == (key, subject):
                 return artifact
         raise Damaged("it was signed for another key")
@@ -139,7 +139,7 @@ class Remote:
 
     def _push(self, artifact: Artifact) -> None:
         assert self._key is not None
-        signed.write(file := io.BytesIO(), Purpose.REMOTE, [artifact], self._key)
+        container.write(file := io.BytesIO(), Purpose.REMOTE, [artifact], self._key)
         path = f"{_folder(_subject(artifact))}/{self._name(artifact)}"
         try:
             self._storage.put(path, file.getvalue(), time.monotonic() + self._timeout)
@@ -155,7 +155,7 @@ class Remote:
 
 
 def _folder(subject: str) -> str:
-    return f"v{signed.VERSION}/{subject}"
+    return f"v{container.VERSION}/{subject}"
 
 
 def _subject(artifact: Artifact) -> str:

@@ -11,10 +11,10 @@ from typing import Any
 
 from identity import settings
 from identity.cache import envelope
-from identity.cache.directory import PrivateDirectory
 from identity.cache.envelope import Damaged, Entry
-from identity.cache.locks import Lock
-from identity.cache.memory import Memory
+from identity.cache.local.directory import PrivateDirectory
+from identity.cache.local.locks import Lock
+from identity.cache.local.lru import Memory
 from identity.errors import StoreError, warn
 from identity.files import FileHashes, Stamp
 from identity.records import digest, record

@@ -6,11 +6,13 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from identity.cache import imported, lookup, shelves, signed, tally, trust
 from identity.cache.artifact import Artifact
+from identity.cache.compiling import no_compiler
 from identity.cache.envelope import Damaged
-from identity.cache.signed import Purpose, Table
-from identity.cache.store import Shelf, Store
+from identity.cache.local import counters, eviction, lookup
+from identity.cache.local.store import Shelf, Store
+from identity.cache.shared import container, trust
+from identity.cache.shared.container import Purpose, Table
 from identity.errors import InputError, StoreError
 from identity.records import record
 
@@ -35,7 +37,7 @@ def export(
     _refuse_to_replace_other_files(path)
 
     def chosen() -> Iterator[Artifact]:
-        for file in shelves.files(store.require()):  # oldest first, so that an import ends newest
+        for file in eviction.files(store.require()):  # oldest first, so that an import ends newest
             if (
                 file.shelf is Shelf.ARTIFACT
                 and not file.temporary
@@ -48,7 +50,7 @@ def export(
     temporary = path.with_name(f".{os.urandom(8).hex()}.tmp")
     try:
         with open(temporary, "xb") as file:
-            table = signed.write(file, Purpose.BUNDLE, chosen(), key)
+            table = container.write(file, Purpose.BUNDLE, chosen(), key)
         if not table.rows:
             what = "has no such entry" if names or architectures else "is empty"
             raise InputError(f"there is nothing to export: the cache at {store.path} {what}")
@@ -69,29 +71,29 @@ def import_(store: Store, path: Path, key_paths: Sequence[str] = ()) -> Summary:
         if path.exists() and not path.is_file():
             raise Damaged("it is read twice, so it must be a regular file")
         with open(path, "rb") as file:
-            table = signed.read_table(file, Purpose.BUNDLE, trusted)
+            table = container.read_table(file, Purpose.BUNDLE, trusted)
             start = file.tell()
-            for _ in signed.read_artifacts(file, table):
+            for _ in container.read_artifacts(file, table):
                 pass
             _require_room(store, _summary(table).bytes)
             # A bundle need not fit in memory. The second reading checks each entry again.
             file.seek(start)
-            for artifact in signed.read_artifacts(file, table):
-                if not imported.file(store, artifact):
+            for artifact in container.read_artifacts(file, table):
+                if not no_compiler.file(store, artifact):
                     raise StoreError(f"{artifact.name} cannot be stored in {store.path}")
     except Damaged as error:
         raise InputError(f"{path} is refused: {error}") from None
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}") from error
     finally:
-        tally.settle(store)
+        counters.settle(store)
     return _summary(table)
 
 
 def _require_room(store: Store, size: int) -> None:
     """Refuse what would be evicted as soon as it was stored."""
-    cap = tally.size_cap()
-    if cap and size > cap * tally.LOW_WATER:
+    cap = counters.size_cap()
+    if cap and size > cap * counters.LOW_WATER:
         raise StoreError(f"the bundle's {size} bytes do not fit; raise IDENTITY_CACHE_SIZE")
     if size > store.require().free_bytes():
         raise StoreError(f"the bundle's {size} bytes do not fit in the free space at {store.path}")

@@ -6,8 +6,8 @@ import stat
 import time
 from typing import NamedTuple
 
-from identity.cache.directory import PrivateDirectory
-from identity.cache.store import Shelf
+from identity.cache.local.directory import PrivateDirectory
+from identity.cache.local.store import Shelf
 
 _OURS = re.compile(rf"([0-9a-f]{{64}})\.({'|'.join(Shelf)})(\.[0-9a-f]{{16}}\.tmp)?")
 

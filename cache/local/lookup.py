@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from identity.cache.artifact import Artifact, Origin, from_entry, to_entry
 from identity.cache.envelope import Damaged
 from identity.cache.keys import CompileKey, Request, working_directory
-from identity.cache.store import Shelf, Store, slot
-from identity.cache.witness import Witness, witness
+from identity.cache.local.store import Shelf, Store, slot
+from identity.cache.local.witness import Witness, witness
 from identity.headers.manifest import Reader
 from identity.records import digest
 

@@ -9,8 +9,8 @@ from identity import settings
 
 if TYPE_CHECKING:
     from identity.cache.artifact import Artifact
-    from identity.cache.lookup import Files
-    from identity.cache.witness import Witness
+    from identity.cache.local.lookup import Files
+    from identity.cache.local.witness import Witness
 
 # What a header's name, hash and stamp take, and an entry with no headers: measured, roughly.
 _BYTES_PER_PATH = 500

@@ -13,7 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from identity import IdentityWarning, toolchain
-from identity.cache import get_or_build, store, upkeep
+from identity.cache import get_or_build
+from identity.cache.local import maintenance, store
 from tests.support import build, finish, forget, start
 
 fork = multiprocessing.get_context("fork")
@@ -98,7 +99,7 @@ def churn(seed, rounds):
         number = chance.randrange(24)
         assert get_or_build({"n": number}, lambda n=number: payload(n)).data == payload(number)
         if chance.random() < 0.1:
-            upkeep.prune(store.current(), chance.choice([0, 100_000]))
+            maintenance.prune(store.current(), chance.choice([0, 100_000]))
 
 
 def test_32_processes_read_write_and_prune_at_once(monkeypatch):
@@ -109,7 +110,7 @@ def test_32_processes_read_write_and_prune_at_once(monkeypatch):
     for worker in workers:
         worker.join(120)
     assert {worker.exitcode for worker in workers} == {0}
-    assert not upkeep.verify(store.current()).damaged
+    assert not maintenance.verify(store.current()).damaged
 
 
 def test_writers_killed_at_random_leave_nothing_to_clean_by_hand(store_dir):
@@ -121,9 +122,9 @@ def test_writers_killed_at_random_leave_nothing_to_clean_by_hand(store_dir):
         worker.kill()
         worker.join()
         assert worker.exitcode == -signal.SIGKILL
-    assert not upkeep.verify(store.current()).damaged
+    assert not maintenance.verify(store.current()).damaged
     churn(0, 50)
     for path in store_dir.glob("*.tmp"):
         os.utime(path, (0, 0))
-    upkeep.prune(store.current())
+    maintenance.prune(store.current())
     assert not list(store_dir.glob("*.tmp"))

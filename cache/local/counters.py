@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Iterator
 
 from identity import settings
-from identity.cache import shelves
-from identity.cache import store as stores
-from identity.cache.store import Shelf, Store, slot
+from identity.cache.local import eviction
+from identity.cache.local import store as stores
+from identity.cache.local.store import Shelf, Store, slot
 from identity.errors import InputError
 
 _KEY = slot(Shelf.TALLY)
@@ -38,8 +38,8 @@ def settle(store: Store, patience: float = 0.05) -> None:
             sweep(store, totals, cap or None, int(cap * LOW_WATER))
 
 
-def sweep(store: Store, totals: Counter[str], above: int | None, down_to: int) -> shelves.Removal:
-    removal = shelves.sweep(store.require(), above, down_to)
+def sweep(store: Store, totals: Counter[str], above: int | None, down_to: int) -> eviction.Removal:
+    removal = eviction.sweep(store.require(), above, down_to)
     totals["evictions"] += removal.entries
     totals["bytes"], totals["swept-at"] = removal.bytes_left, int(time.time())
     return removal

@@ -13,12 +13,13 @@ import attrs
 
 from identity import toolchain
 from identity.artifacts import Kind
-from identity.cache import lookup, outcomes, tally
+from identity.cache import outcomes
 from identity.cache.artifact import Artifact, Origin
-from identity.cache.explain import differences
+from identity.cache.compiling.explain import differences
 from identity.cache.keys import CompileKey, Request
-from identity.cache.store import Shelf, Store, slot
-from identity.cache.witness import witness
+from identity.cache.local import counters, lookup
+from identity.cache.local.store import Shelf, Store, slot
+from identity.cache.local.witness import witness
 from identity.errors import CacheMissError, InputError, ToolchainError
 from identity.headers.manifest import Manifest, Reader, locate
 from identity.records import digest, replace
@@ -82,7 +83,7 @@ def serve(store: Store, job: Job, compiler: Compiler, revisions: Mapping[str, st
                 return outcomes.hand_over(outcomes.hit(store, artifact, files), None)
         store.counts["misses"] += 1
     finally:
-        tally.settle(store)
+        counters.settle(store)
     reason = store.problem or _why(store, request, job)
     raise CacheMissError(f"{job.name} is not cached, and IDENTITY_NO_COMPILER is set: {reason}")
 

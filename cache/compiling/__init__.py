@@ -1,0 +1,1 @@
+"""`compile`: its arguments, one build and its evidence, and why a request misses."""

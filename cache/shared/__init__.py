@@ -1,0 +1,1 @@
+"""Signed entries that machines share, through the remote tier or a bundle."""
