@@ -50,7 +50,7 @@ def with_entries(folder, count):
 
     get()
     for number in range(count):
-        store.current().put(store.Shelf.HASH, Entry(f"{number:064x}", "hash", None))
+        store.current().put(store.EntryType.HASH, Entry(f"{number:064x}", "hash", None))
     return {
         "disk hit": cost(lambda: from_disk(get), 201),
         "prune": cost(lambda: maintenance.prune(store.current()), 3),

@@ -10,6 +10,7 @@ from identity.cache import outcomes, pipeline
 from identity.cache.artifact import Artifact, Origin
 from identity.cache.local import lookup
 from identity.cache.local import store as stores
+from identity.cache.local.entries import Files
 from identity.errors import InputError
 from identity.findings import Finding
 from identity.records import diff, digest, record
@@ -34,7 +35,7 @@ def get_or_build(
     store, key = stores.for_compiling(), digest(_Key(record, Kind(kind)))
     title = name or type(record).__name__
 
-    def hold(artifact: Artifact) -> lookup.Files:
+    def hold(artifact: Artifact) -> Files:
         files = lookup.files_of(artifact)
         store.memory.put(key, attrs.evolve(artifact, origin=Origin.MEMORY), None, files)
         return files
@@ -47,7 +48,7 @@ def get_or_build(
         return (artifact := lookup.stored(store, key)) and serve(artifact)
 
     def adopt(entry: Artifact) -> Artifact:
-        lookup.file(store, entry)
+        lookup.save(store, entry)
         return serve(entry)
 
     def why() -> str:
@@ -72,7 +73,7 @@ def get_or_build(
             builder=rebuild,
         )
         if artifact.key:
-            lookup.file(store, artifact)
+            lookup.save(store, artifact)
             hold(artifact)
         outcomes.count_findings(store, artifact)
         return artifact
@@ -86,4 +87,4 @@ def get_or_build(
     artifact = pipeline.obtain(
         store, title, key, find=find, adopt=adopt, build=lambda _: fresh(), why=why
     )
-    return outcomes.hand_over(artifact, None)
+    return outcomes.deliver(artifact, None)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from identity import settings
 from identity.cache.artifact import Artifact
-from identity.cache.local.lookup import Files
+from identity.cache.local.entries import Files
 from identity.cache.local.store import Store
 from identity.errors import CacheMissError, UncacheableError, warn
 
@@ -47,7 +47,7 @@ def served() -> dict[str, list[str]]:
     return digests
 
 
-def hand_over(artifact: Artifact, strict: bool | None) -> Artifact:
+def deliver(artifact: Artifact, strict: bool | None) -> Artifact:
     """The last step for an artifact that did not come from memory."""
     _report_findings(artifact, strict)
     _served.add((artifact.name, artifact.digest))

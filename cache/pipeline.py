@@ -43,7 +43,7 @@ def obtain(
             remote.offer(store, artifact)
         return artifact
     finally:
-        counters.settle(store)
+        counters.flush(store)
 
 
 def _remote(store: Store) -> "Remote | None":

@@ -26,18 +26,18 @@ def is_settled(status: os.stat_result, now_ns: int) -> bool:
     return status.st_ctime_ns < now_ns - (_COARSE_SETTLING_NS if coarse else SETTLING_NS)
 
 
-class Memory(Protocol):
-    """Where hashes outlive the process."""
+class HashStore(Protocol):
+    """Keeps hashes for later processes."""
 
-    def recall(self, stamp: Stamp) -> str | None: ...
-    def remember(self, stamp: Stamp, sha256: str) -> None: ...
+    def get_hash(self, stamp: Stamp) -> str | None: ...
+    def put_hash(self, stamp: Stamp, sha256: str) -> None: ...
 
 
 class FileHashes:
     """Hashes big files, such as libraries and compilers, once. Safe to share between threads."""
 
-    def __init__(self, memory: Memory | None = None) -> None:
-        self._memory = memory
+    def __init__(self, store: HashStore | None = None) -> None:
+        self._store = store
         self._known: dict[Stamp, str] = {}
 
     def sha256(self, path: str | os.PathLike[str]) -> str:
@@ -46,7 +46,7 @@ class FileHashes:
         with open(path, "rb", buffering=0) as file:
             status = os.fstat(file.fileno())
             before = stamp(status)
-            if known := self._known.get(before) or (self._memory and self._memory.recall(before)):
+            if known := self._known.get(before) or (self._store and self._store.get_hash(before)):
                 self._known[before] = known
                 return known
             sha256 = hashlib.file_digest(file, "sha256").hexdigest()
@@ -54,6 +54,6 @@ class FileHashes:
                 raise OSError(f"{path} changed while it was being hashed")
         if is_settled(status, now):
             self._known[before] = sha256
-            if self._memory:
-                self._memory.remember(before, sha256)
+            if self._store:
+                self._store.put_hash(before, sha256)
         return sha256

@@ -13,6 +13,7 @@ from identity.cache.compiling.arguments import PathLike, make_job
 from identity.cache.keys import CompileKey, Request, spell
 from identity.cache.local import lookup
 from identity.cache.local import store as stores
+from identity.cache.local.entries import Files
 from identity.cache.local.store import Store
 from identity.cache.local.witness import Witness, witness
 from identity.headers.manifest import Reader
@@ -61,7 +62,7 @@ def compile(
     if settings.flag("IDENTITY_NO_COMPILER"):
         from identity.cache.compiling import no_compiler
 
-        absent = no_compiler.Absent(compiler, arch)
+        absent = no_compiler.NoCompiler(compiler, arch)
         job = make_job(absent, source, name, arch, kind, include_dirs, options, headers, names)
         return no_compiler.serve(store, job, absent.compiler, spell(revisions))
     tools = toolchain.select(compiler, store.hashes)
@@ -96,7 +97,7 @@ class Compilation:
             build=lambda on_refusal: self._build(request, on_refusal),
             why=lambda: self._explain(request),
         )
-        return outcomes.hand_over(artifact, strict)
+        return outcomes.deliver(artifact, strict)
 
     def _from_memory(self) -> Artifact | None:
         held = self.store.memory.get(self._call)
@@ -123,8 +124,8 @@ class Compilation:
     def _adopt(self, entry: Artifact, request: Request) -> Artifact | None:
         if not (reader := lookup.confirm(entry, request, self.job.roots)):
             return None
-        lookup.file(self.store, entry)
-        return self._serve(request, entry, lookup.vouch(self.store, entry, request, reader))
+        lookup.save(self.store, entry)
+        return self._serve(request, entry, lookup.save_witness(self.store, entry, request, reader))
 
     def _serve(self, request: Request, artifact: Artifact, proof: Witness | None) -> Artifact:
         assert artifact.inputs is not None
@@ -159,8 +160,8 @@ class Compilation:
             builder=self._rebuild,
         )
         if artifact.key:
-            lookup.file(self.store, artifact)
-            self._hold(artifact, lookup.vouch(self.store, artifact, request, built.reader))
+            lookup.save(self.store, artifact)
+            self._hold(artifact, lookup.save_witness(self.store, artifact, request, built.reader))
         outcomes.count_findings(self.store, artifact)
         return artifact
 
@@ -169,7 +170,7 @@ class Compilation:
             self.store.evict(rejected.key)
         return self._build(self.request())
 
-    def _hold(self, artifact: Artifact, proof: Witness | None) -> lookup.Files:
+    def _hold(self, artifact: Artifact, proof: Witness | None) -> Files:
         text = len(self.job.source) + sum(map(len, self.job.headers.values()))
         held, files = attrs.evolve(artifact, origin=Origin.MEMORY), lookup.files_of(artifact)
         self.store.memory.put(self._call, held, proof, files, text)

@@ -18,11 +18,13 @@ from identity.cache.artifact import Artifact, Origin
 from identity.cache.compiling.explain import differences
 from identity.cache.keys import CompileKey, Request
 from identity.cache.local import counters, lookup
-from identity.cache.local.store import Shelf, Store, slot
+from identity.cache.local.entries import EntryType, slot
+from identity.cache.local.store import Store
 from identity.cache.local.witness import witness
+from identity.cache.shared.imported import any_release, portable_request
 from identity.errors import CacheMissError, InputError, ToolchainError
 from identity.headers.manifest import Manifest, Reader, locate
-from identity.records import digest, replace
+from identity.records import digest
 from identity.toolchain.job import Compiler, Job
 
 # nvcc's host compiler brings headers too.
@@ -30,7 +32,7 @@ _HOST_HEADERS = re.compile(r"\d+:/usr/(include|lib/gcc)/")
 _ANY_TARGET = tuple(range(50, 200))
 
 
-class Absent:
+class NoCompiler:
     """Stands in for a toolchain, so that arguments are checked as they are with one."""
 
     kinds = (Kind.CUBIN, Kind.PTX, Kind.LTOIR, Kind.FATBIN)
@@ -42,7 +44,7 @@ class Absent:
             raise InputError(f"there is no compiler {name!r}; choose from {choices}")
         if arch is not None and not re.fullmatch(r"(sm|compute)_([5-9]|1\d)\d[af]?", str(arch)):
             raise InputError(f"there is no target {arch!r}; name one such as sm_90")
-        self.compiler = _any_release(name)
+        self.compiler = any_release(name)
 
     def architectures(self) -> tuple[int, ...]:
         return _ANY_TARGET
@@ -52,13 +54,6 @@ class Absent:
 
     def compile(self, job: Job) -> NoReturn:
         _cannot_compile(job)
-
-
-def file(store: Store, artifact: Artifact) -> bool:
-    """Store an entry of a bundle, so that it is found with its compiler and without."""
-    return lookup.file(store, artifact) and (
-        not artifact.inputs or lookup.index(store, _index(_portable(artifact)), str(artifact.key))
-    )
 
 
 def serve(store: Store, job: Job, compiler: Compiler, revisions: Mapping[str, str]) -> Artifact:
@@ -73,23 +68,22 @@ def serve(store: Store, job: Job, compiler: Compiler, revisions: Mapping[str, st
         for artifact in _placed(lookup.indexed(store, request), job):
             reader = Reader(artifact.roots)
             if (
-                digest(_portable(artifact)) == wanted
+                digest(portable_request(artifact)) == wanted
                 and _is_in_place(artifact)
                 and reader.confirms(_expected(artifact))
             ):
-                files = [*lookup.files_of(artifact), (Shelf.INDEX, _index(request))]
+                files = [
+                    *lookup.files_of(artifact),
+                    (EntryType.INDEX, slot(EntryType.INDEX, request)),
+                ]
                 in_memory = attrs.evolve(artifact, origin=Origin.MEMORY)
                 store.memory.put(call, in_memory, witness(reader), files)
-                return outcomes.hand_over(outcomes.hit(store, artifact, files), None)
+                return outcomes.deliver(outcomes.hit(store, artifact, files), None)
         store.counts["misses"] += 1
     finally:
-        counters.settle(store)
+        counters.flush(store)
     reason = store.problem or _why(store, request, job)
     raise CacheMissError(f"{job.name} is not cached, and IDENTITY_NO_COMPILER is set: {reason}")
-
-
-def _any_release(name: str) -> Compiler:
-    return Compiler(name, (), {}, "(not installed)", "IDENTITY_NO_COMPILER")
 
 
 def _inputs(artifact: Artifact) -> CompileKey:
@@ -97,22 +91,11 @@ def _inputs(artifact: Artifact) -> CompileKey:
     return artifact.inputs
 
 
-def _portable(artifact: Artifact) -> Request:
-    """Its request, less what only the compiler could tell."""
-    request = _inputs(artifact).request
-    folders = request.folders - (artifact.toolkit_roots or 0)
-    return replace(request, compiler=_any_release(request.compiler.name), folders=folders)
-
-
-def _index(portable: Request) -> str:
-    return slot(Shelf.INDEX, portable)
-
-
 def _placed(artifacts: Iterable[Artifact], job: Job) -> Iterator[Artifact]:
     """Each with the caller's folders, and then the toolkit's as the signer had them."""
     for artifact in artifacts:
         if artifact.inputs:
-            roots = (*job.roots, *artifact.roots[_portable(artifact).folders :])
+            roots = (*job.roots, *artifact.roots[portable_request(artifact).folders :])
             yield attrs.evolve(artifact, roots=roots, builder=_cannot_compile)
 
 
@@ -123,7 +106,7 @@ def _is_in_place(artifact: Artifact) -> bool:
 
 def _expected(artifact: Artifact) -> Manifest:
     """Its manifest, in which the compiler's own headers are absent if this machine lacks them."""
-    manifest, users = _inputs(artifact).manifest, _portable(artifact).folders
+    manifest, users = _inputs(artifact).manifest, portable_request(artifact).folders
     has_host = _inputs(artifact).request.compiler.name == "nvcc"
     gone = {
         name
@@ -140,7 +123,7 @@ def _expected(artifact: Artifact) -> Manifest:
 
 def _why(store: Store, request: Request, job: Job) -> str:
     def reasons(artifact: Artifact) -> list[str]:
-        portable = _portable(artifact)
+        portable = portable_request(artifact)
         fits = portable.folders == request.folders
         manifest = _expected(artifact) if fits else _inputs(artifact).manifest
         earlier = CompileKey(portable, manifest, _inputs(artifact).location)

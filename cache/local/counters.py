@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from identity import settings
 from identity.cache.local import eviction
 from identity.cache.local import store as stores
-from identity.cache.local.store import Shelf, Store, slot
+from identity.cache.local.entries import EntryType, slot
+from identity.cache.local.store import Store
 from identity.errors import InputError
 
-_KEY = slot(Shelf.TALLY)
+_KEY = slot(EntryType.COUNTERS)
 _SWEEP_EVERY = 24 * 3600
 LOW_WATER = 0.9  # evicting to just under the cap would mean a scan for every new entry
 
@@ -22,7 +23,7 @@ def size_cap() -> int:
     return settings.size("IDENTITY_CACHE_SIZE", 5 << 30)
 
 
-def settle(store: Store, patience: float = 0.05) -> None:
+def flush(store: Store, timeout: float = 0.05) -> None:
     """Write down what this process has counted and used, and evict if the store is over its cap."""
     if store.directory is None:
         return
@@ -32,7 +33,7 @@ def settle(store: Store, patience: float = 0.05) -> None:
     if not any(dict(store.counts).values()):
         return
     missed, cap = store.counts["misses"], size_cap()
-    with contextlib.suppress(OSError), updating(store, patience) as totals:
+    with contextlib.suppress(OSError), updating(store, timeout) as totals:
         over = 0 < cap < totals["bytes"]
         if over or (missed and time.time() - totals["swept-at"] > _SWEEP_EVERY):
             sweep(store, totals, cap or None, int(cap * LOW_WATER))
@@ -46,22 +47,22 @@ def sweep(store: Store, totals: Counter[str], above: int | None, down_to: int) -
 
 
 @contextlib.contextmanager
-def updating(store: Store, patience: float = 5) -> Iterator[Counter[str]]:
+def updating(store: Store, timeout: float = 5) -> Iterator[Counter[str]]:
     """The totals, with this process's counts added; what the block leaves in them is saved."""
-    with store.lock(_KEY, patience) as lock:
-        entry = store.get(Shelf.TALLY, _KEY)
+    with store.lock(_KEY, timeout) as lock:
+        entry = store.get(EntryType.COUNTERS, _KEY)
         totals = Counter[str](entry.metadata if entry else {})
         mine = dict(store.counts)
         totals.update(mine)
         if lock.timed_out:  # the holder is sweeping, so we need not, and our counts can wait
             totals["bytes"], totals["swept-at"] = 0, int(time.time())
         yield totals
-        if not lock.timed_out and store.note(Shelf.TALLY, _KEY, dict(totals)):
+        if not lock.timed_out and store.put_value(EntryType.COUNTERS, _KEY, dict(totals)):
             store.counts.subtract(mine)
 
 
 @atexit.register
-def _settle_all() -> None:
+def _flush_all() -> None:
     for store in stores.opened():
         with contextlib.suppress(InputError):  # a bad setting has been reported by a compile
-            settle(store, patience=1)
+            flush(store, timeout=1)

@@ -1,26 +1,13 @@
-"""Which files in the folder are the store's own, and which of them may go."""
+"""Removing entries and abandoned temporary files from the store."""
 
-import os
-import re
-import stat
 import time
 from typing import NamedTuple
 
 from identity.cache.local.directory import PrivateDirectory
-from identity.cache.local.store import Shelf
-
-_OURS = re.compile(rf"([0-9a-f]{{64}})\.({'|'.join(Shelf)})(\.[0-9a-f]{{16}}\.tmp)?")
+from identity.cache.local.entries import EntryType, File, files
 
 # No write takes this long, so its writer is dead.
 _ABANDONED_AFTER = 3600
-
-
-class File(NamedTuple):
-    name: str
-    key: str
-    shelf: Shelf
-    temporary: bool
-    status: os.stat_result
 
 
 class Removal(NamedTuple):
@@ -28,17 +15,6 @@ class Removal(NamedTuple):
     files: int
     bytes: int
     bytes_left: int
-
-
-def files(directory: PrivateDirectory) -> list[File]:
-    """Everything that the store wrote, bar its counters, least recently used first."""
-    found = [
-        File(name, match[1], Shelf(match[2]), bool(match[3]), status)
-        for name, status in directory.scan()
-        if (match := _OURS.fullmatch(name)) and not stat.S_ISDIR(status.st_mode)
-    ]
-    kept = (file for file in found if file.temporary or file.shelf is not Shelf.TALLY)
-    return sorted(kept, key=lambda file: file.status.st_mtime_ns)
 
 
 def sweep(directory: PrivateDirectory, above: int | None, down_to: int) -> Removal:
@@ -57,7 +33,7 @@ def sweep(directory: PrivateDirectory, above: int | None, down_to: int) -> Remov
 def remove(directory: PrivateDirectory, doomed: list[File], everything: list[File]) -> Removal:
     for file in doomed:
         directory.remove(file.name)
-    entries = sum(file.shelf is Shelf.ARTIFACT and not file.temporary for file in doomed)
+    entries = sum(file.type is EntryType.ARTIFACT and not file.temporary for file in doomed)
     return Removal(entries, len(doomed), _size(doomed), _size(everything) - _size(doomed))
 
 

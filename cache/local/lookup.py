@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from identity.cache.artifact import Artifact, Origin, from_entry, to_entry
 from identity.cache.envelope import Damaged
 from identity.cache.keys import CompileKey, Request, working_directory
-from identity.cache.local.store import Shelf, Store, slot
+from identity.cache.local.entries import EntryType, Files, slot
+from identity.cache.local.store import Store
 from identity.cache.local.witness import Witness, witness
 from identity.headers.manifest import Reader
 from identity.records import digest
@@ -17,20 +18,18 @@ from identity.records import digest
 # How many builds of one request, or under one name, are found again: branches, mostly.
 MAX_VARIANTS = 32
 
-Files = list[tuple[Shelf, str]]
-
 
 def find(
     store: Store, request: Request, roots: tuple[str, ...]
 ) -> tuple[Artifact, Witness | None] | None:
     """The stored artifact that a compile would give now, with a witness to that if there is one."""
-    if noted := store.noted(Shelf.WITNESS, _witness_slot(request, roots)):
-        key, proof = noted[0], Witness(*noted[1])
+    if saved := store.get_value(EntryType.WITNESS, _witness_slot(request, roots)):
+        key, proof = saved[0], Witness(*saved[1])
         if proof.holds() and (artifact := stored(store, key)):
             return artifact, proof
     for artifact in indexed(store, request):
         if reader := confirm(artifact, request, roots):
-            return artifact, vouch(store, artifact, request, reader)
+            return artifact, save_witness(store, artifact, request, reader)
     return None
 
 
@@ -47,37 +46,42 @@ def confirm(artifact: Artifact, request: Request, roots: tuple[str, ...]) -> Rea
     )
 
 
-def vouch(store: Store, artifact: Artifact, request: Request, reader: Reader) -> Witness | None:
+def save_witness(
+    store: Store, artifact: Artifact, request: Request, reader: Reader
+) -> Witness | None:
     """Leave a witness, so that the next process need not hash the headers."""
     if proof := witness(reader):
         key = _witness_slot(request, tuple(reader.roots))
-        store.note(Shelf.WITNESS, key, (artifact.key, proof))
+        store.put_value(EntryType.WITNESS, key, (artifact.key, proof))
     return proof
 
 
-def file(store: Store, artifact: Artifact) -> bool:
+def save(store: Store, artifact: Artifact) -> bool:
     """Store an artifact and index it. Returns whether that worked."""
     entry = to_entry(artifact)
-    return store.put(Shelf.ARTIFACT, entry) and all(
+    return store.put(EntryType.ARTIFACT, entry) and all(
         index(store, place, entry.key) for place in _index_slots(artifact)
     )
 
 
 def index(store: Store, place: str, key: str) -> bool:
     with store.lock(place, timeout=1):
-        keys = dict.fromkeys([key, *(store.noted(Shelf.INDEX, place) or ())])
-        return store.note(Shelf.INDEX, place, list(keys)[:MAX_VARIANTS])
+        keys = dict.fromkeys([key, *(store.get_value(EntryType.INDEX, place) or ())])
+        return store.put_value(EntryType.INDEX, place, list(keys)[:MAX_VARIANTS])
 
 
 def files_of(artifact: Artifact) -> Files:
     """What must stay in the store for this artifact to be found."""
     assert artifact.key is not None
-    return [(Shelf.ARTIFACT, artifact.key), *((Shelf.INDEX, key) for key in _index_slots(artifact))]
+    return [
+        (EntryType.ARTIFACT, artifact.key),
+        *((EntryType.INDEX, key) for key in _index_slots(artifact)),
+    ]
 
 
 def stored(store: Store, key: str) -> Artifact | None:
     try:
-        entry = store.get(Shelf.ARTIFACT, key)
+        entry = store.get(EntryType.ARTIFACT, key)
         return from_entry(entry, Origin.DISK) if entry else None
     except Damaged:
         store.counts["damaged"] += 1
@@ -86,15 +90,15 @@ def stored(store: Store, key: str) -> Artifact | None:
 
 def indexed(store: Store, subject: Request | str) -> Iterator[Artifact]:
     """The artifacts built for a request, or under a name, newest first."""
-    for key in store.noted(Shelf.INDEX, slot(Shelf.INDEX, subject)) or ():
+    for key in store.get_value(EntryType.INDEX, slot(EntryType.INDEX, subject)) or ():
         if artifact := stored(store, key):
             yield artifact
 
 
 def _index_slots(artifact: Artifact) -> list[str]:
     subjects = (artifact.inputs.request, artifact.name) if artifact.inputs else ()
-    return [slot(Shelf.INDEX, subject) for subject in subjects]
+    return [slot(EntryType.INDEX, subject) for subject in subjects]
 
 
 def _witness_slot(request: Request, roots: tuple[str, ...]) -> str:
-    return slot(Shelf.WITNESS, request, roots, working_directory())
+    return slot(EntryType.WITNESS, request, roots, working_directory())

@@ -3,36 +3,34 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from identity import settings
-
-if TYPE_CHECKING:
-    from identity.cache.artifact import Artifact
-    from identity.cache.local.lookup import Files
-    from identity.cache.local.witness import Witness
+from identity.cache.artifact import Artifact
+from identity.cache.local.entries import Files
+from identity.cache.local.witness import Witness
 
 # What a header's name, hash and stamp take, and an entry with no headers: measured, roughly.
 _BYTES_PER_PATH = 500
 _BYTES_PER_ENTRY = 4000
 
 
-class Held(NamedTuple):
-    artifact: "Artifact"
-    witness: "Witness | None"  # None while a header is too fresh for its stamp to be trusted
-    files: "Files"  # to be marked as used, so that the store keeps what this process lives on
+class Cached(NamedTuple):
+    artifact: Artifact
+    witness: Witness | None  # None while a header is too fresh for its stamp to be trusted
+    files: Files  # to be marked as used, so that the store keeps what this process lives on
     size: int
 
 
-class Memory:
+class MemoryCache:
     """Least recently used first, within IDENTITY_MEMORY_SIZE."""
 
     def __init__(self) -> None:
-        self._held: OrderedDict[Hashable, Held] = OrderedDict()
+        self._held: OrderedDict[Hashable, Cached] = OrderedDict()
         self._size = 0
         self._lock = threading.Lock()
 
-    def get(self, call: Hashable) -> Held | None:
+    def get(self, call: Hashable) -> Cached | None:
         with self._lock:
             if held := self._held.get(call):
                 self._held.move_to_end(call)
@@ -41,9 +39,9 @@ class Memory:
     def put(
         self,
         call: Hashable,
-        artifact: "Artifact",
-        witness: "Witness | None",
-        files: "Files",
+        artifact: Artifact,
+        witness: Witness | None,
+        files: Files,
         extra: int = 0,
     ) -> None:
         """`extra` is what `call` itself takes, in bytes."""
@@ -53,7 +51,7 @@ class Memory:
         size = len(artifact.data) + extra + _BYTES_PER_ENTRY + paths * _BYTES_PER_PATH
         with self._lock:
             self._drop(call)
-            self._held[call] = Held(artifact, witness, files, size)
+            self._held[call] = Cached(artifact, witness, files, size)
             self._size += size
             while self._size > limit and self._held:
                 self._drop(next(iter(self._held)))

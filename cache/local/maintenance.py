@@ -9,8 +9,9 @@ from identity.artifacts import Kind
 from identity.cache import envelope
 from identity.cache.artifact import Origin, from_entry
 from identity.cache.envelope import Damaged
-from identity.cache.local import counters, eviction, lookup
-from identity.cache.local.store import Shelf, Store
+from identity.cache.local import counters, entries, eviction, lookup
+from identity.cache.local.entries import EntryType
+from identity.cache.local.store import Store
 from identity.errors import StoreError
 from identity.records import record
 
@@ -42,17 +43,17 @@ class Listing:
 
 
 @record("identity.cache-verification")
-class Verification:
+class Integrity:
     checked: int
     damaged: Mapping[str, str]  # file -> what is wrong
 
 
 def stats(store: Store) -> Stats:
     with _counted(store) as totals:
-        files = eviction.files(store.require())
+        files = entries.files(store.require())
     return Stats(
         path=store.require().path,
-        entries=sum(file.shelf is Shelf.ARTIFACT and not file.temporary for file in files),
+        entries=sum(file.type is EntryType.ARTIFACT and not file.temporary for file in files),
         bytes=sum(file.status.st_size for file in files),
         cap=counters.size_cap(),
         hits={o.value: totals[f"hits.{o}"] for o in Origin if o is not Origin.COMPILED},
@@ -72,7 +73,7 @@ def stats(store: Store) -> Stats:
 def listing(store: Store) -> list[Listing]:
     """The whole artifacts, most recently used first."""
     with _counted(store):
-        files = eviction.files(store.require())
+        files = entries.files(store.require())
     return [
         Listing(
             key=file.key,
@@ -84,22 +85,22 @@ def listing(store: Store) -> list[Listing]:
             last_used=datetime.fromtimestamp(int(file.status.st_mtime), UTC).isoformat(),
         )
         for file in reversed(files)
-        if file.shelf is Shelf.ARTIFACT
+        if file.type is EntryType.ARTIFACT
         and not file.temporary
         and (artifact := lookup.stored(store, file.key))
     ]
 
 
-def verify(store: Store, *, repair: bool = False) -> Verification:
+def check(store: Store, *, repair: bool = False) -> Integrity:
     """Read every entry in full; with `repair`, remove those that are damaged."""
     directory = store.require()
     with _counted(store):
-        files = [file for file in eviction.files(directory) if not file.temporary]
+        files = [file for file in entries.files(directory) if not file.temporary]
     damaged = {}
     for file in files:
         try:
             entry = envelope.unseal(directory.read(file.name), file.key)
-            if file.shelf is Shelf.ARTIFACT:
+            if file.type is EntryType.ARTIFACT:
                 from_entry(entry, Origin.DISK)
         except FileNotFoundError:  # evicted meanwhile
             pass
@@ -109,7 +110,7 @@ def verify(store: Store, *, repair: bool = False) -> Verification:
         with _counted(store):
             for name in damaged:
                 directory.remove(name)
-    return Verification(len(files), damaged)
+    return Integrity(len(files), damaged)
 
 
 def prune(store: Store, size: int | None = None) -> eviction.Removal:
@@ -124,7 +125,7 @@ def clear(store: Store) -> eviction.Removal:
     store.memory.forget()
     with _counted(store) as totals:
         totals.clear()
-        files = eviction.files(store.require())
+        files = entries.files(store.require())
         return eviction.remove(store.require(), files, files)
 
 
@@ -132,7 +133,7 @@ def clear(store: Store) -> eviction.Removal:
 def _counted(store: Store) -> Iterator[Counter[str]]:
     """The totals, up to date. Unlike a compile, upkeep reports a fault, as StoreError."""
     directory = store.require()
-    counters.settle(store)
+    counters.flush(store)
     try:
         with counters.updating(store) as totals:
             yield totals

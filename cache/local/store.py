@@ -1,9 +1,5 @@
-"""The private store: sealed entries in a private folder. A fault here never fails a compile.
+"""The private store: sealed entries in a private folder. A fault here never fails a compile."""
 
-Each entry is one file, "<key>.<shelf>", whose modification time is when it was last used.
-"""
-
-import enum
 import errno
 import os
 from collections import Counter
@@ -13,41 +9,22 @@ from identity import settings
 from identity.cache import envelope
 from identity.cache.envelope import Damaged, Entry
 from identity.cache.local.directory import PrivateDirectory
+from identity.cache.local.entries import EntryType, slot
 from identity.cache.local.locks import Lock
-from identity.cache.local.lru import Memory
+from identity.cache.local.lru import MemoryCache
 from identity.errors import StoreError, warn
 from identity.files import FileHashes, Stamp
-from identity.records import digest, record
-
-
-class Shelf(enum.StrEnum):
-    ARTIFACT = "artifact"  # compiled code with its inputs
-    INDEX = "index"  # the keys that were built for a request, or under a name
-    WITNESS = "witness"  # file stamps that lead straight to a key
-    HASH = "hash"  # the content hash of a big file
-    TALLY = "tally"  # the counters
-
-
-@record("identity.store-slot")
-class _Slot:
-    shelf: Shelf
-    subject: Any
-
-
-def slot(shelf: Shelf, *subject: object) -> str:
-    """The key under which the store keeps a note about `subject`."""
-    return digest(_Slot(shelf, subject))
 
 
 class Store:
     def __init__(self, path: str | None) -> None:
         """With no path, or one that is refused (see `problem`), it keeps nothing on disk."""
         self.path = path
-        self.memory = Memory()
+        self.memory = MemoryCache()
         self.hashes = FileHashes(self)
-        # Not yet on disk; `tally.settle` takes them there.
+        # Not yet on disk; `counters.flush` takes them there.
         self.counts: Counter[str] = Counter()
-        self.used: set[tuple[Shelf, str]] = set()
+        self.used: set[tuple[EntryType, str]] = set()
         self.directory: PrivateDirectory | None = None
         self.problem: str | None = None
         self.reopen()
@@ -71,11 +48,11 @@ class Store:
             raise StoreError(f"the cache cannot be used: {self.problem or 'it is turned off'}")
         return self.directory
 
-    def get(self, shelf: Shelf, key: str) -> Entry | None:
+    def get(self, entry_type: EntryType, key: str) -> Entry | None:
         """The entry, if it is there and whole."""
         try:
             if self.directory:
-                return envelope.unseal(self.directory.read(f"{key}.{shelf}"), key)
+                return envelope.unseal(self.directory.read(f"{key}.{entry_type}"), key)
         except FileNotFoundError:
             pass
         except Damaged:
@@ -84,41 +61,41 @@ class Store:
             self.counts["io-errors"] += 1
         return None
 
-    def put(self, shelf: Shelf, entry: Entry) -> bool:
+    def put(self, entry_type: EntryType, entry: Entry) -> bool:
         """Whether it was stored. Only the loss of an artifact is worth a warning."""
         problem = self.problem
         try:
             if self.directory:
                 data = envelope.seal(entry)
-                durable = shelf in (Shelf.ARTIFACT, Shelf.INDEX)
-                self.directory.publish(f"{entry.key}.{shelf}", data, durable=durable)
-                self.counts["bytes"] += len(data) * (shelf is not Shelf.TALLY)
+                durable = entry_type in (EntryType.ARTIFACT, EntryType.INDEX)
+                self.directory.publish(f"{entry.key}.{entry_type}", data, durable=durable)
+                self.counts["bytes"] += len(data) * (entry_type is not EntryType.COUNTERS)
                 return True
         except StoreError as error:
             problem = str(error)
         except FileNotFoundError:  # the cache was cleared under us
             pass
         except OSError as error:
-            self.counts["io-errors"] += shelf is Shelf.ARTIFACT
+            self.counts["io-errors"] += entry_type is EntryType.ARTIFACT
             problem = self._explain(error)
-        if problem and shelf is Shelf.ARTIFACT:
+        if problem and entry_type is EntryType.ARTIFACT:
             warn(f"compiled kernels are not being saved: {problem}", once=("store", self.path))
         return False
 
-    def note(self, shelf: Shelf, key: str, value: Any) -> bool:
-        return self.put(shelf, Entry(key, shelf, value))
+    def put_value(self, entry_type: EntryType, key: str, value: Any) -> bool:
+        return self.put(entry_type, Entry(key, entry_type, value))
 
-    def noted(self, shelf: Shelf, key: str) -> Any:
-        if not (entry := self.get(shelf, key)):
+    def get_value(self, entry_type: EntryType, key: str) -> Any:
+        if not (entry := self.get(entry_type, key)):
             return None
-        self.used.add((shelf, key))
+        self.used.add((entry_type, key))
         return entry.metadata
 
     def evict(self, key: str) -> None:
         self.memory.forget(key)
         try:
             if self.directory:
-                self.directory.remove(f"{key}.{Shelf.ARTIFACT}")
+                self.directory.remove(f"{key}.{EntryType.ARTIFACT}")
         except OSError:
             self.counts["io-errors"] += 1
 
@@ -127,12 +104,12 @@ class Store:
             timeout = settings.seconds("IDENTITY_LOCK_TIMEOUT", 600)
         return Lock(self.directory, key, timeout)
 
-    def recall(self, stamp: Stamp) -> str | None:
-        sha256: str | None = self.noted(Shelf.HASH, slot(Shelf.HASH, stamp))
+    def get_hash(self, stamp: Stamp) -> str | None:
+        sha256: str | None = self.get_value(EntryType.HASH, slot(EntryType.HASH, stamp))
         return sha256
 
-    def remember(self, stamp: Stamp, sha256: str) -> None:
-        self.note(Shelf.HASH, slot(Shelf.HASH, stamp), sha256)
+    def put_hash(self, stamp: Stamp, sha256: str) -> None:
+        self.put_value(EntryType.HASH, slot(EntryType.HASH, stamp), sha256)
 
     def _explain(self, error: OSError) -> str:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

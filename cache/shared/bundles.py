@@ -7,11 +7,11 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from identity.cache.artifact import Artifact
-from identity.cache.compiling import no_compiler
 from identity.cache.envelope import Damaged
-from identity.cache.local import counters, eviction, lookup
-from identity.cache.local.store import Shelf, Store
-from identity.cache.shared import container, trust
+from identity.cache.local import counters, entries, lookup
+from identity.cache.local.entries import EntryType
+from identity.cache.local.store import Store
+from identity.cache.shared import container, imported, trust
 from identity.cache.shared.container import Purpose, Table
 from identity.errors import InputError, StoreError
 from identity.records import record
@@ -37,9 +37,9 @@ def export(
     _refuse_to_replace_other_files(path)
 
     def chosen() -> Iterator[Artifact]:
-        for file in eviction.files(store.require()):  # oldest first, so that an import ends newest
+        for file in entries.files(store.require()):  # oldest first, so that an import ends newest
             if (
-                file.shelf is Shelf.ARTIFACT
+                file.type is EntryType.ARTIFACT
                 and not file.temporary
                 and (artifact := lookup.stored(store, file.key))
                 and any(fnmatchcase(artifact.name, name) for name in names or "*")
@@ -79,14 +79,14 @@ def import_(store: Store, path: Path, key_paths: Sequence[str] = ()) -> Summary:
             # A bundle need not fit in memory. The second reading checks each entry again.
             file.seek(start)
             for artifact in container.read_artifacts(file, table):
-                if not no_compiler.file(store, artifact):
+                if not imported.save(store, artifact):
                     raise StoreError(f"{artifact.name} cannot be stored in {store.path}")
     except Damaged as error:
         raise InputError(f"{path} is refused: {error}") from None
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}") from error
     finally:
-        counters.settle(store)
+        counters.flush(store)
     return _summary(table)
 
 

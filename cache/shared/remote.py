@@ -18,12 +18,12 @@ from identity.cache.local.lookup import MAX_VARIANTS
 from identity.cache.local.store import Store
 from identity.cache.shared import container, trust
 from identity.cache.shared.container import Purpose
-from identity.cache.shared.transport import Object, Storage, Unreachable
+from identity.cache.shared.transport import Object, Transport, Unreachable
 from identity.errors import InputError, StoreError, warn
 from identity.records import digest
 
-_REST = 60.0  # seconds without a request after a fault; doubled by each further one
-_LONGEST_REST = 3600.0
+_BACKOFF = 60.0  # seconds without a request after a fault; doubled by each further one
+_LONGEST_BACKOFF = 3600.0
 
 # Since it was listed, the same entry may have been pushed again with longer paths in it.
 _SLACK = 1 << 16
@@ -32,7 +32,7 @@ _SIGNER_DIGITS = 16
 _NAME = re.compile(rf"([0-9a-f]{{64}})\.([0-9a-f]{{{_SIGNER_DIGITS}}})")
 
 
-class _Rest:
+class _Backoff:
     """Keeps requests away from a remote that has failed."""
 
     def __init__(self) -> None:
@@ -43,22 +43,22 @@ class _Rest:
 
     def begin(self) -> None:
         if not self:  # threads that fail together are one fault
-            self._length = min(2 * self._length or _REST, _LONGEST_REST)
+            self._length = min(2 * self._length or _BACKOFF, _LONGEST_BACKOFF)
             self._until = time.monotonic() + self._length
 
-    def over(self) -> None:
+    def reset(self) -> None:
         self._length = self._until = 0.0
 
 
 class Remote:
     def __init__(self, url: str) -> None:
         """Raises InputError if the URL, a key or the installation will not do."""
-        self._storage = Storage(url)
+        self._transport = Transport(url)
         self.url = url  # now known to hold no secret
         self._key, self._trusted = trust.signing_key(), trust.trusted_keys()
         self._timeout = settings.seconds("IDENTITY_REMOTE_TIMEOUT", 10)
         # Apart, since one who may not write can still read.
-        self._reading, self._writing = _Rest(), _Rest()
+        self._reading, self._writing = _Backoff(), _Backoff()
         self._there: set[str] = set()  # the names of objects that were fetched or pushed
 
     @property
@@ -73,8 +73,8 @@ class Remote:
             return None
         deadline, artifact = time.monotonic() + self._timeout, None
         try:
-            listed = self._storage.list(_folder(subject), deadline, may_be_new=self.pushes)
-            ours, refusal = self._sift(listed)
+            listed = self._transport.list(_folder(subject), deadline, may_be_new=self.pushes)
+            ours, refusal = self._of_trusted_signers(listed)
             for key, found in ours[:MAX_VARIANTS]:
                 try:
                     candidate = self._get(subject, key, found, deadline)
@@ -88,7 +88,7 @@ class Remote:
             self._reading.begin()
             self._warn(store, "read", f"cannot be read ({error}); compiling here instead")
             return None
-        self._reading.over()
+        self._reading.reset()
         if refusal and not artifact:
             self._warn(store, "trust", f"has an entry that is refused; compiling here. {refusal}")
         return artifact
@@ -111,7 +111,9 @@ class Remote:
             except StoreError as error:
                 raise StoreError(f"it was not pushed to {self.url}: {error}") from None
 
-    def _sift(self, listed: list[Object]) -> tuple[list[tuple[str, Object]], str | None]:
+    def _of_trusted_signers(
+        self, listed: list[Object]
+    ) -> tuple[list[tuple[str, Object]], str | None]:
         """The objects that claim a trusted signer, by key, and why the others are passed over."""
         signers = {signer[:_SIGNER_DIGITS] for signer in self._trusted}
         named = [(match, found) for found in listed if (match := _NAME.fullmatch(found.name))]
@@ -124,7 +126,7 @@ class Remote:
         if not 0 < found.size <= container.MAX_BYTES_OF_ONE:
             raise Damaged(f"no entry has {found.size} bytes")
         name = f"{_folder(subject)}/{found.name}"
-        if (data := self._storage.get(name, found.size + _SLACK, deadline)) is None:
+        if (data := self._transport.get(name, found.size + _SLACK, deadline)) is None:
             return None
         file = io.BytesIO(data)
         table = container.read_table(file, Purpose.REMOTE, self._trusted)
@@ -142,11 +144,11 @@ class Remote:
         container.write(file := io.BytesIO(), Purpose.REMOTE, [artifact], self._key)
         path = f"{_folder(_subject(artifact))}/{self._name(artifact)}"
         try:
-            self._storage.put(path, file.getvalue(), time.monotonic() + self._timeout)
+            self._transport.put(path, file.getvalue(), time.monotonic() + self._timeout)
         except Unreachable:
             self._writing.begin()
             raise
-        self._writing.over()
+        self._writing.reset()
         self._there.add(self._name(artifact))
 
     def _warn(self, store: Store, topic: str, what: str) -> None:

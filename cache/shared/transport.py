@@ -29,7 +29,7 @@ class Object(NamedTuple):
     size: int
 
 
-class Storage:
+class Transport:
     def __init__(self, url: str) -> None:
         """Contacts nothing yet. Raises InputError, without the URL: it may hold a password."""
         if "::" in url or not (match := _URL.fullmatch(url)):

@@ -141,9 +141,7 @@ def _health(store: stores.Store) -> StoreHealth:
     store.reopen()
     if store.directory is None:
         return StoreHealth(store.path, store.problem)
-    with counters.updating(
-        store, patience=0.05
-    ) as totals:  # running totals: no scan of the entries
+    with counters.updating(store, timeout=0.05) as totals:
         return StoreHealth(
             path=store.path,
             writable=store.directory.is_writable(),

@@ -35,9 +35,9 @@ def others(used: Iterable[str], hashes: FileHashes) -> Iterator[Compiler]:
 def toolchain_for(name: str, hashes: FileHashes) -> Toolchain:
     """What `compile` would use."""
     if settings.flag("IDENTITY_NO_COMPILER"):
-        from identity.cache.compiling.no_compiler import Absent
+        from identity.cache.compiling.no_compiler import NoCompiler
 
-        return Absent(name, None)
+        return NoCompiler(name, None)
     return toolchain.select(name, hashes)
 
 

@@ -87,9 +87,9 @@ def explain_source(source: Path, build: dict[str, Any], as_json: bool) -> None:
 @command.command("verify")
 @click.option("--repair", is_flag=True, help="Remove what is damaged.")
 @flags.as_json
-def verify(repair: bool, as_json: bool) -> None:
+def check(repair: bool, as_json: bool) -> None:
     """Check every entry. Exit status 1 if one is damaged."""
-    result = maintenance.verify(stores.current(), repair=repair)
+    result = maintenance.check(stores.current(), repair=repair)
     if as_json:
         print_json(result)
     else:

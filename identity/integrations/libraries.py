@@ -13,7 +13,8 @@ from functools import cache
 
 from identity import libraries
 from identity.cache.local import store as stores
-from identity.cache.local.store import Shelf, Store, slot
+from identity.cache.local.entries import EntryType, slot
+from identity.cache.local.store import Store
 from identity.files import Stamp, stamp
 from identity.libraries import Binary, Mapped
 from identity.runtime import registry
@@ -47,14 +48,14 @@ def homes(symbols: Sequence[str], store: Store) -> dict[str, Binary | None]:
         if _LIBRARY.search(file.path) and not file.deleted:
             with suppress(OSError):
                 files[file.path, stamp(os.stat(file.path))] = file
-    key = slot(Shelf.HASH, "kernels", sorted(files))
-    paths: dict[str, str | None] = dict(store.noted(Shelf.HASH, key) or {})
+    key = slot(EntryType.HASH, "kernels", sorted(files))
+    paths: dict[str, str | None] = dict(store.get_value(EntryType.HASH, key) or {})
     if unseen := [symbol for symbol in symbols if symbol not in paths]:
         holders = _search(list(files), unseen)
         paths |= {
             symbol: found[0] if len(found) == 1 else None for symbol, found in holders.items()
         }
-        store.note(Shelf.HASH, key, paths)
+        store.put_value(EntryType.HASH, key, paths)
     wanted = {paths[symbol] for symbol in symbols}
     binaries: dict[str | None, Binary | None] = {
         file.path: _binary(file, store) for file in files.values() if file.path in wanted

@@ -52,7 +52,7 @@ def test_nvcc_is_moved_to_another_time_zone_too():
 def test_a_cached_artifact_that_its_source_does_not_give_is_exposed():
     write({"kernel.cu": "#define V 1" + KERNEL})
     wrong = attrs.evolve(build("#define V 1"), data=build("#define V 2").data)
-    lookup.file(store.current(), wrong)
+    lookup.save(store.current(), wrong)
     forget()
     report, _ = rebuild("kernel.cu", "--kind", "ptx", status=1)
     assert codes(report) == ["artifact-mismatch"]

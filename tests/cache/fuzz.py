@@ -94,7 +94,7 @@ def try_bundle(data):
             envelope.seal(to_entry(artifact))
             lookup.files_of(artifact)
             if artifact.inputs:
-                digest(no_compiler._portable(artifact))
+                digest(no_compiler.portable_request(artifact))
                 no_compiler._expected(artifact)
                 lookup.confirm(artifact, artifact.inputs.request, artifact.roots)
 

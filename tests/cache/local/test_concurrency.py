@@ -110,7 +110,7 @@ def test_32_processes_read_write_and_prune_at_once(monkeypatch):
     for worker in workers:
         worker.join(120)
     assert {worker.exitcode for worker in workers} == {0}
-    assert not maintenance.verify(store.current()).damaged
+    assert not maintenance.check(store.current()).damaged
 
 
 def test_writers_killed_at_random_leave_nothing_to_clean_by_hand(store_dir):
@@ -122,7 +122,7 @@ def test_writers_killed_at_random_leave_nothing_to_clean_by_hand(store_dir):
         worker.kill()
         worker.join()
         assert worker.exitcode == -signal.SIGKILL
-    assert not maintenance.verify(store.current()).damaged
+    assert not maintenance.check(store.current()).damaged
     churn(0, 50)
     for path in store_dir.glob("*.tmp"):
         os.utime(path, (0, 0))

@@ -57,7 +57,7 @@ def test_nothing_removes_a_file_that_the_store_did_not_write(store_dir, empty):
     write(dict.fromkeys(theirs, "mine"))
     for path in theirs:
         os.utime(path, (0, 0))
-    assert not maintenance.verify(store.current(), repair=True).damaged
+    assert not maintenance.check(store.current(), repair=True).damaged
     assert empty(store.current()).entries == 1
     assert names() == []
     assert all(path.exists() for path in theirs)

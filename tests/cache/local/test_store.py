@@ -64,10 +64,10 @@ def test_a_hurt_entry_is_a_miss_and_is_replaced(store_dir, hurt):
         assert (artifact.origin, value(artifact)) == (origin, 1)
 
 
-@pytest.mark.parametrize("shelf", ["index", "witness", "tally"])
-def test_hurt_bookkeeping_never_gives_the_wrong_kernel(store_dir, shelf):
+@pytest.mark.parametrize("entry_type", ["index", "witness", "tally"])
+def test_hurt_bookkeeping_never_gives_the_wrong_kernel(store_dir, entry_type):
     build("#define V 1"), build("#define V 2")
-    files = sorted(store_dir.glob(f"*.{shelf}"))
+    files = sorted(store_dir.glob(f"*.{entry_type}"))
     contents = [path.read_bytes() for path in files]
     for path, data in zip(files, [*contents[1:], b"junk"], strict=True):
         path.write_bytes(data)

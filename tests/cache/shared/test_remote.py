@@ -235,7 +235,7 @@ def test_a_remote_that_lists_but_does_not_serve_is_left_alone_for_longer_each_ti
 
     build("#define V 1"), build("#define V 2")
     fleet.new_machine()
-    monkeypatch.setattr(transport.Storage, "get", fail)
+    monkeypatch.setattr(transport.Transport, "get", fail)
     warned("overloaded")
     rest = remote.current()._reading
     first, rest._until = rest._length, 0
