@@ -28,7 +28,7 @@ from identity.version import __version__
 if TYPE_CHECKING:
     from identity import audit, cache, graph, policies, verify
     from identity.artifacts import ArtifactSet
-    from identity.audit.agree import agree
+    from identity.audit.ranks.agree import agree
     from identity.cache import Artifact, compile
     from identity.integrations import install, uninstall
     from identity.records import record
@@ -68,7 +68,7 @@ __getattr__, __dir__ = lazy.exports(
         **{package: package for package in ("audit", "cache", "graph", "policies", "verify")},
         "Artifact": "cache",
         "ArtifactSet": "artifacts",
-        "agree": "audit.agree",
+        "agree": "audit.ranks.agree",
         "compile": "cache",
         "install": "integrations",
         "record": "records",

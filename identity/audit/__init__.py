@@ -1,7 +1,7 @@
 """What exactly ran here, and what differs from there."""
 
-from identity.audit.changes import Change
-from identity.audit.comparison import compare
+from identity.audit.comparison.changes import Change
+from identity.audit.comparison.reports import compare
 from identity.audit.document import read, write
 from identity.audit.gather import report, runtime
 from identity.audit.model import Report, Runtime

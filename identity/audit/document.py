@@ -11,6 +11,7 @@ from identity.records import from_json, to_json
 
 FORMAT = "identity-report"
 VERSION = 1
+PREDICATE_TYPE = "urn:kernel-identity:report:v1"  # of a signed statement about the report itself
 MAX_BYTES = 128 << 20
 
 PathLike = str | os.PathLike[str]
@@ -60,12 +61,10 @@ def read(path: PathLike) -> Report:
 
 
 def from_bytes(data: bytes, name: PathLike) -> Report:
-    """A signed report is unwrapped, but only `verify` checks its signature."""
+    """A signed report is unwrapped, but its signature is not checked."""
     document = parse(data, name)
     if isinstance(document, dict) and "payloadType" in document:
-        from identity.audit import provenance
-
-        document = provenance.report_in(document, name)
+        document = _signed_report(document, name)
     return from_document(document, name)
 
 
@@ -85,3 +84,18 @@ def parse(data: bytes, name: PathLike) -> Any:
         return json.loads(data)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{name} is damaged, or is not a report: not JSON ({error})") from None
+
+
+def _signed_report(envelope: Any, name: object) -> Any:
+    """The report's document in a DSSE envelope. The signature is not checked."""
+    from identity import signing  # only a signed report pays for importing cryptography
+
+    payload = signing.Envelope.parse(envelope, name).payload
+    try:
+        said = json.loads(payload)
+        if said["predicateType"] == PREDICATE_TYPE:
+            return said["predicate"]
+        content = said["predicate"]["runDetails"]["byproducts"][0]["content"]
+        return json.loads(signing.unbase64(content))
+    except (AttributeError, LookupError, TypeError, ValueError, RecursionError):
+        raise InputError(f"{name} is a signed statement, but holds no identity report") from None

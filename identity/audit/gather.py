@@ -6,16 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from itertools import filterfalse
 
-from identity.audit import (
-    checks,
+from identity.audit.checks import general
+from identity.audit.collect import (
     environment,
     hardware,
     inside,
+    ledger,
     mapped,
     packages,
     process,
     sources,
-    verification,
 )
 from identity.audit.model import Graph, Host, Live, Report, Runtime, Source, StoreHealth
 from identity.cache.local import counters
@@ -102,7 +102,7 @@ def _observe(
     subject: process.Process, gpus: hardware.Hardware, live: Live | None
 ) -> tuple[Runtime, list[Finding]]:
     installed = packages.Packages(subject)
-    libraries, findings = mapped.survey(subject, installed, stores.for_compiling().hashes)
+    libraries, findings = mapped.libraries(subject, installed, stores.for_compiling().hashes)
     frameworks = installed.frameworks()
     if subject.pid == os.getpid():
         frameworks = packages.as_imported(frameworks)
@@ -128,11 +128,11 @@ def _observe(
 
 def _finish(draft: Report, findings: list[Finding], *, with_store: bool) -> Report:
     draft = replace(draft, store=_health(stores.for_compiling()) if with_store else None)
-    draft = replace(draft, ledger=verification.observe() if with_store else None)
+    draft = replace(draft, ledger=ledger.observe() if with_store else None)
     of_sources = [finding for source in draft.built for finding in source.findings]
     return replace(
         draft,
-        findings=checks.worst_first([*of_sources, *findings, *checks.check(draft)]),
+        findings=general.worst_first([*of_sources, *findings, *general.check(draft)]),
         created=datetime.now(UTC).isoformat(timespec="seconds"),
     )
 

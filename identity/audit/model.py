@@ -107,7 +107,7 @@ class StoreHealth:
 
 
 @record("identity.audited-ledger")
-class Verification:
+class LedgerState:
     path: str
     entries: tuple[Entry, ...] = ()  # the results that stand
     problem: str | None = None  # why it cannot be read
@@ -120,7 +120,7 @@ class Report:
     sources: tuple[Source, ...] = ()
     other_compilers: tuple[Compiler, ...] = incidental(default=())
     store: StoreHealth | None = incidental(default=None)  # None for another process
-    ledger: Verification | None = incidental(default=None)
+    ledger: LedgerState | None = incidental(default=None)
     findings: tuple[Finding, ...] = incidental(default=())  # the sources' too; worst first
     pid: int | None = incidental(default=None)  # None for an audit of the machine
     created: str = incidental(default="")

@@ -19,7 +19,6 @@ from identity.version import __version__
 PAYLOAD_TYPE = "application/vnd.in-toto+json"
 STATEMENT = "https://in-toto.io/Statement/v1"
 SLSA = "https://slsa.dev/provenance/v1"
-REPORT = "urn:kernel-identity:report:v1"
 
 
 @record("identity.signature-check")
@@ -40,7 +39,7 @@ def statement(report: Report) -> dict[str, Any]:
     whole = _resource("report.json", hashlib.sha256(text).hexdigest())
     built = [source for source in report.built if source.artifact and source.manifest]
     if not built:
-        subjects, kind, predicate = [whole], REPORT, json.loads(text)
+        subjects, kind, predicate = [whole], document.PREDICATE_TYPE, json.loads(text)
     else:
         whole |= {"mediaType": "application/json", "content": base64.b64encode(text).decode()}
         subjects, kind = [_resource(_name(source), source.artifact) for source in built], SLSA
@@ -58,7 +57,7 @@ def statement(report: Report) -> dict[str, Any]:
     return {"_type": STATEMENT, "subject": subjects, "predicateType": kind, "predicate": predicate}
 
 
-def verify(
+def check_signature(
     envelope: signing.Envelope, key: Ed25519PublicKey, files: Mapping[str, str]
 ) -> SignatureCheck:
     """`files` maps names to their SHA-256. No payload is parsed before its signature holds."""
@@ -78,19 +77,6 @@ def verify(
     )
     matched = {name: subjects[sha256] for name, sha256 in files.items() if sha256 in subjects}
     return SignatureCheck(not problems, signer, problems, matched)
-
-
-def report_in(envelope: Any, name: object) -> Any:
-    """The report's document. The signature is not looked at."""
-    payload = signing.Envelope.parse(envelope, name).payload
-    try:
-        said = json.loads(payload)
-        if said["predicateType"] == REPORT:
-            return said["predicate"]
-        content = said["predicate"]["runDetails"]["byproducts"][0]["content"]
-        return json.loads(signing.unbase64(content))
-    except (AttributeError, LookupError, TypeError, ValueError, RecursionError):
-        raise InputError(f"{name} is a signed statement, but holds no identity report") from None
 
 
 def _subjects(payload: bytes) -> dict[str, str] | None:

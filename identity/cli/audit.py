@@ -9,9 +9,11 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from identity.audit import comparison, document, enforcement, gather
+from identity.audit import document, gather
+from identity.audit.checks import enforcement
+from identity.audit.collect.sources import Build
+from identity.audit.comparison.reports import compare
 from identity.audit.model import Report, Source
-from identity.audit.sources import Build
 from identity.cli import flags
 from identity.cli.flags import FILE
 from identity.cli.outputs import check_outputs, spare_other_files
@@ -78,7 +80,7 @@ def command(
             report = gather.of_machine(builds, then=then)
     else:
         report = gather.of_machine(compiler=build["compiler"])
-    changes = comparison.compare(baseline, report) if baseline else ()
+    changes = compare(baseline, report) if baseline else ()
     if baseline:
         report = enforcement.with_drift(report, changes, str(against))
     if rules.path:
@@ -132,7 +134,7 @@ def _progress(total: int, rebuild: bool) -> Iterator[Callable[[Build, Source], S
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    from identity.audit import rebuilding
+    from identity.audit.collect import rebuilding
 
     with Progress(
         *Progress.get_default_columns()[:2],

@@ -4,7 +4,9 @@ from pathlib import Path
 
 import click
 
-from identity.audit import comparison, cubins, document
+from identity.audit import document
+from identity.audit.comparison import cubins
+from identity.audit.comparison.reports import group
 from identity.cli import flags
 from identity.cli.flags import FILE
 from identity.cli.outputs import check_outputs, spare_other_files
@@ -41,7 +43,7 @@ def command(files: tuple[Path, ...], as_json: bool, html: Path | None) -> None:
 
 def _reports(contents: dict[str, bytes], as_json: bool, html: Path | None) -> bool:
     reports = {name: document.from_bytes(data, name) for name, data in contents.items()}
-    result = comparison.group(reports)
+    result = group(reports)
     if html:
         html.write_text(page.of_comparison(result, reports), "utf-8")
     if as_json:

@@ -22,7 +22,7 @@ def command(signed: Path, binaries: tuple[Path, ...], key: str, as_json: bool) -
     """Check who signed a report, and that each BINARY is one of its subjects."""
     envelope = signing.Envelope.parse(document.parse(document.contents(signed), signed), signed)
     hashes = {str(path): FileHashes().sha256(path) for path in binaries}
-    result = provenance.verify(envelope, signing.public_key(key), hashes)
+    result = provenance.check_signature(envelope, signing.public_key(key), hashes)
     if as_json:
         print_json(result)
     elif result.verified:

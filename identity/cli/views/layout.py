@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from identity.audit.changes import Change, count, remedies, some, spell
-from identity.audit.comparison import Comparison
-from identity.audit.model import Live, Report, Runtime, Source, StoreHealth, Verification
+from identity.audit.comparison.changes import Change, count, remedies, some, spell
+from identity.audit.comparison.reports import Comparison
+from identity.audit.model import LedgerState, Live, Report, Runtime, Source, StoreHealth
 from identity.cli.terminal import size
 from identity.headers.manifest import locate
 from identity.toolchain.job import Compiler
@@ -142,7 +142,7 @@ def _source(source: Source) -> Iterator[Row]:
         yield "findings", ", ".join(dict.fromkeys(finding.code for finding in source.findings))
 
 
-def _ledger(ledger: Verification) -> Section:
+def _ledger(ledger: LedgerState) -> Section:
     """A row for each name and device, however many versions and dtypes it was checked in."""
     outcomes: dict[Row, Counter[str]] = {}
     for entry in ledger.entries:

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import jinja2
 
-from identity.audit.alignment import align
-from identity.audit.changes import Change, some
-from identity.audit.comparison import Comparison
-from identity.audit.cubins import CubinComparison
+from identity.audit.comparison.alignment import align
+from identity.audit.comparison.changes import Change, some
+from identity.audit.comparison.cubins import CubinComparison
+from identity.audit.comparison.reports import Comparison
 from identity.audit.model import Graph, Report
 from identity.cli.terminal import printable
 from identity.cli.views import layout, picture

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from identity.audit.alignment import Status, Step
-from identity.audit.changes import count
+from identity.audit.comparison.alignment import Status, Step
+from identity.audit.comparison.changes import count
 from identity.graph.launches import KernelLaunch, LaunchSet, Node, brief
 
 COLUMNS, PITCH, MARK = 48, 20, 14

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import click
 
-from identity.audit.changes import count
+from identity.audit.comparison.changes import count
 from identity.audit.model import Report
 from identity.cli.terminal import one_line, print_table, printable
 from identity.cli.views import layout

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 
 from identity import policies
-from identity.audit import sources
+from identity.audit.collect import sources
 from identity.audit.model import Graph, Live
 from identity.cache import Artifact
 from identity.graph import captured

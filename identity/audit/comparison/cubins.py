@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 
-from identity.audit.changes import Change, count, some
+from identity.audit.comparison.changes import Change, count, some
 from identity.errors import InputError
 from identity.records import record
 

@@ -6,9 +6,9 @@ That would map more libraries, fix CUDA_VISIBLE_DEVICES for good, and break a la
 import os
 from collections.abc import Mapping
 
-from identity.audit import child
-from identity.audit.environment import SELECT_DEVICES
-from identity.audit.process import Process
+from identity.audit.collect import child
+from identity.audit.collect.environment import SELECT_DEVICES
+from identity.audit.collect.process import Process
 from identity.cache.local import store as stores
 from identity.cuda import device, driver
 from identity.errors import DriverError

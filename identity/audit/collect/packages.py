@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from identity.audit.process import Process, site_of
+from identity.audit.collect.process import Process, site_of
 
 _FRAMEWORKS = re.compile(
     r"torch(vision|audio|ao)?|(pytorch-)?triton|cupy(-cuda\d+x)?|jax(lib)?|tensorflow|numpy|"
@@ -116,3 +116,9 @@ def as_imported(installed: dict[str, str]) -> dict[str, str]:
 
 def _numbers(version: str) -> list[str]:
     return re.findall(r"\d+", version)[:3]
+
+
+def release(version: str | None) -> tuple[int, int] | None:
+    """The major and minor number of a version."""
+    match = re.search(r"(\d+)\.(\d+)", version or "")
+    return (int(match[1]), int(match[2])) if match else None

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import identity
-from identity.audit import cubins
+from identity.audit.comparison import cubins
 from identity.errors import InputError, ToolchainError
 from tests.audit.support import run
 

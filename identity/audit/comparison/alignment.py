@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from identity.audit.changes import Change, count, spell
+from identity.audit.comparison.changes import Change, count, spell
 from identity.graph.launches import Child, KernelLaunch, LaunchSet, Node, Other, brief
 from identity.records import Difference, diff, replace
 

@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from identity import cache, settings
-from identity.audit import child
+from identity.audit.collect import child
+from identity.audit.collect.sources import Build
 from identity.audit.model import Source
-from identity.audit.sources import Build
 from identity.errors import IdentityError
 from identity.files import FileHashes
 from identity.findings import Finding, Severity

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-from identity.audit.facts import Fact, Facts, of_this_process
+from identity.audit.ranks.facts import Fact, Facts, of_this_process
 from identity.errors import DisagreementError, InputError
 from identity.graph.launches import LaunchSet
 from identity.records import digest, from_json, incidental, record, to_json
@@ -50,7 +50,7 @@ def agree(
         DisagreementError: The same on every rank. It says which ranks differ, and in what.
         InputError: torch.distributed is not initialised, or this rank is not in the group.
     """
-    from identity.audit.collective import Group  # and with it torch
+    from identity.audit.ranks.collective import Group  # and with it torch
 
     ranks = Group(group)
     try:

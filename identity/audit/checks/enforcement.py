@@ -4,12 +4,13 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 
 from identity import toolchain
-from identity.audit import environment, mapped, verification
-from identity.audit.changes import Change, count, remedies, spell
-from identity.audit.checks import worst_first
+from identity.audit.checks.general import worst_first
+from identity.audit.collect import environment, mapped
+from identity.audit.comparison.changes import Change, count, remedies, spell
 from identity.audit.model import Report
 from identity.errors import InputError
 from identity.findings import Finding, Severity
+from identity.policies.ledger import Claim, Ledger, Platform
 from identity.policies.rules import Rules, check_keys, specifier, suggestion
 from identity.records import replace
 
@@ -86,7 +87,7 @@ def _unchecked(what: str, rules: Rules, remedy: str) -> Finding:
 
 def _absent(name: str, known: Values, report: Report, rules: Rules) -> Finding:
     """One file of rules serves every audit, though none of them sees everything."""
-    if mapped.is_cudas(name) and report.pid is None:
+    if mapped.is_reported(name) and report.pid is None:
         return _unchecked(f"the pin of {name}", rules, "Audit a running job, with --pid.")
     listed = {os.path.basename(kernel.source) for kernel in rules.kernels}
     if {name, name.rpartition(" ")[0]} & listed or (name in toolchain.NAMES and report.pid):
@@ -175,5 +176,19 @@ def _policies(report: Report, rules: Rules) -> Iterator[Finding]:
 def _verified(report: Report, rules: Rules) -> Iterator[Finding]:
     if rules.verified and not report.built:
         yield _unchecked("the rule on verified code", rules, "Audit the sources, or list kernels.")
-    for objection in verification.objections(report, rules.verified) if rules.verified else ():
+    for objection in _objections(report, rules.verified) if rules.verified else ():
         yield _broken(objection, rules)
+
+
+def _objections(report: Report, claims: Sequence[Claim]) -> Iterator[str]:
+    ledger, runtime = Ledger(report.ledger.entries if report.ledger else ()), report.runtime
+    for source in report.built:
+        # Code for another architecture cannot have run here, so any device's word is taken for it.
+        platforms: list[Platform | None] = [
+            Platform.of(gpu, runtime.driver)
+            for gpu in runtime.devices
+            if runtime.driver and gpu.arch == source.arch.rstrip("af")
+        ]
+        for platform in dict.fromkeys(platforms or [None]):
+            if source.artifact and (reason := ledger.objection(source.artifact, claims, platform)):
+                yield f"{source.name} for {source.arch} is not verified: {reason}"

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from identity.audit.collect.packages import Owner, Packages
+from identity.audit.collect.process import Process
 from identity.audit.model import Library
-from identity.audit.packages import Owner, Packages
-from identity.audit.process import Process
 from identity.files import FileHashes
 from identity.findings import Finding, Severity
 from identity.libraries import Mapped, content_of
@@ -25,11 +25,11 @@ _HELPER = re.compile(r"lib(nvidia-|cupti|nvToolsExt)")
 _RESTART = "Restart the process."
 
 
-def survey(
+def libraries(
     process: Process, packages: Packages, hashes: FileHashes
 ) -> tuple[tuple[Library, ...], list[Finding]]:
     names = ((file, _FILE.fullmatch(_file_name(process, file))) for file in process.mapped)
-    files = [(file, name) for file, name in names if name and is_cudas(name["name"])]
+    files = [(file, name) for file, name in names if name and is_reported(name["name"])]
     with ThreadPoolExecutor() as pool:  # a PyTorch job maps gigabytes
         contents = list(pool.map(lambda pair: _content(process, pair[0], hashes), files))
 
@@ -49,7 +49,7 @@ def survey(
     return tuple(found), [*findings, *_duplicates(found)]
 
 
-def is_cudas(name: str) -> bool:
+def is_reported(name: str) -> bool:
     """Whether a library of that name, such as "libnccl", would be in a report."""
     return bool(_CUDA.match(name))
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from identity.artifacts import Kind
+from identity.audit.collect.packages import release
 from identity.audit.model import Report, Runtime, StoreHealth
 from identity.findings import Finding, Severity
 from identity.policies.declared import TORCH
@@ -38,11 +39,6 @@ def check(report: Report) -> Iterator[Finding]:
 def worst_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     order = list(Severity)
     return tuple(sorted(dict.fromkeys(findings), key=lambda f: order.index(f.severity)))
-
-
-def release(version: str | None) -> tuple[int, int] | None:
-    match = re.search(r"(\d+)\.(\d+)", version or "")
-    return (int(match[1]), int(match[2])) if match else None
 
 
 def _driver(runtime: Runtime) -> Iterator[Finding]:

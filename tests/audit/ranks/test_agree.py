@@ -8,9 +8,9 @@ import pytest
 pytest.importorskip("torch")
 
 import identity
-from identity.audit.agree import Rank, disagreements
-from identity.audit.facts import of_runtime
 from identity.audit.model import Host, Library, Runtime
+from identity.audit.ranks.agree import Rank, disagreements
+from identity.audit.ranks.facts import of_runtime
 from identity.cuda.device import Device, Driver
 from identity.errors import InputError
 from identity.records import replace

@@ -7,7 +7,7 @@ from typing import Any
 
 from identity import policies
 from identity.audit import gather
-from identity.audit.changes import count
+from identity.audit.comparison.changes import count
 from identity.audit.model import Library, Runtime
 from identity.cache import outcomes
 from identity.cuda import device

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
-from identity.audit.changes import Change, count, some, spell
+from identity.audit.comparison.changes import Change, count, some, spell
 from identity.audit.model import Graph, Live, Report, Runtime
 from identity.records import Difference, diff, record, replace
 
@@ -194,7 +194,9 @@ def _of_graphs(name: str, a: Graph | None, b: Graph | None) -> Iterator[Change]:
         before, after = (count(len(g.launches), "node") if g else "absent" for g in (a, b))
         yield Change("graph", name.removeprefix("graph "), before, after)
         return
-    from identity.audit import alignment  # only reports with graphs pay for importing them
+    from identity.audit.comparison import (
+        alignment,  # only reports with graphs pay for importing them
+    )
 
     found = list(alignment.changes(name, alignment.align(a.launches, b.launches)))
     yield from found

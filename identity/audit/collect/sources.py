@@ -9,7 +9,7 @@ from typing import Any
 
 from identity import cache, settings, toolchain
 from identity.artifacts import Kind
-from identity.audit.checks import release
+from identity.audit.collect.packages import release
 from identity.audit.model import Source
 from identity.errors import CompileError, IdentityWarning, ToolchainError
 from identity.files import FileHashes

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from identity.artifacts import Kind
-from identity.audit import checks, enforcement
+from identity.audit.checks import enforcement, general
 from identity.audit.model import StoreHealth
 from identity.errors import InputError
 from identity.policies import rules
@@ -16,7 +16,7 @@ from tests.support import REPO
 
 
 def found(report):
-    return [(finding.code, finding.severity) for finding in checks.check(report)]
+    return [(finding.code, finding.severity) for finding in general.check(report)]
 
 
 def with_driver(report, **changes):

@@ -1,0 +1,1 @@
+"""What differs between two reports, launch sets or cubins."""
