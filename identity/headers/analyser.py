@@ -13,10 +13,10 @@ from identity.headers.dialect import CLOCKS, PATHS, PROBES, Dialect, Feature
 from identity.headers.lexer import OPENERS, PRAGMAS, TEXT, Item, Lexer, Malformed, Source
 from identity.headers.macros import DIGITS, Expander, Macro, muted, spelling
 from identity.headers.manifest import Unreadable
-from identity.headers.passage import Passage, Passages, Run
+from identity.headers.prefilter import Prefilter
 from identity.headers.refusal import MAX_INCLUDE_DEPTH, Budget, Refusal
 from identity.headers.search import Header, Search
-from identity.headers.watch import Watch
+from identity.headers.segments import Run, Segment, Segmenter
 
 _MAX_CLOCKS = 20  # uses of a clock that are reported
 _LOOKUP_STEPS = 20
@@ -42,8 +42,8 @@ class Analyser:
         self._expander = Expander(dialect, self._lexer, self._budget, self._note, self._probe)
         self._macros = self._expander.macros
         pragmas = PRAGMAS if Feature.PUSH_MACRO in dialect.features else ["once"]
-        self._watch = Watch([*CLOCKS, *PATHS, *PROBES, *pragmas], self._budget)
-        self._passages = Passages(self._lexer, self._watch)
+        self._prefilter = Prefilter([*CLOCKS, *PATHS, *PROBES, *pragmas], self._budget)
+        self._segments = Segmenter(self._lexer, self._prefilter)
         self._sources: dict[bytes, Source] = {}
         self._once: dict[Hashable, bytes] = {}
         self._pushed: defaultdict[str, list[Macro | None]] = defaultdict(list)
@@ -74,7 +74,7 @@ class Analyser:
             self._walk(main)
             for name in names:
                 self._text(Item(TEXT, self._lexer.clean(name.encode().decode("latin-1")), 0))
-            self._expand(self._passages.finish())
+            self._expand(self._segments.finish())
         except Malformed as refusal:
             self.findings.append(refusal.finding(self._header.path, refusal.line))
         except Refusal as refusal:
@@ -122,7 +122,7 @@ class Analyser:
             self._enter(self._find(text, onward=kind == "#include_next"), text.strip())
         elif kind == "#pragma" or _EXPANDED.fullmatch(kind):
             if not (kind == "#pragma" and self._pragma(text)):
-                self._expand(self._passages.alone(self._run(item)))
+                self._expand(self._segments.alone(self._run(item)))
         else:
             raise Refusal(f"{kind} is reached" if kind == "#error" else f"{kind} is not followed")
 
@@ -158,7 +158,7 @@ class Analyser:
         macro = Macro(text, self._lexer, toolkit=toolkit)
         words = set(self._lexer.word.findall(self._lexer.bare(macro.text)))
         words.difference_update(macro.parameters or ())
-        self._watch.define(macro.name, words - PATHS if toolkit else words, toolkit=toolkit)
+        self._prefilter.define(macro.name, words - PATHS if toolkit else words, toolkit=toolkit)
         self._change(macro.name, macro)
 
     def _change(self, name: str, macro: Macro | None) -> None:
@@ -168,7 +168,7 @@ class Analyser:
             self._macros.pop(name, None)
         for text in self._dependents.pop(name, ()):
             self._truths.pop(text, None)
-        self._passages.macros_changed()
+        self._segments.macros_changed()
         self._effects += 1
 
     def _pragma(self, text: str) -> bool:
@@ -226,7 +226,7 @@ class Analyser:
         run = self._run(item)
         self._effects += not self._is_repeatable(run.text)
         self._braces += run.bare.count("{") - run.bare.count("}")
-        self._expand(self._passages.add(run))
+        self._expand(self._segments.add(run))
 
     def _is_repeatable(self, text: str) -> bool:
         if self._braces or not _REPEATABLE.fullmatch(text):
@@ -236,16 +236,16 @@ class Analyser:
     def _run(self, item: Item) -> Run:
         return Run(self._header, item.text, item.line, self._lexer.bare(item.text))
 
-    def _expand(self, passage: Passage | None) -> None:
+    def _expand(self, segment: Segment | None) -> None:
         """Expand text that may reach a watched name, to see whether it does."""
-        if not passage:
+        if not segment:
             return
         lines = [
             (run.header, run.line + offset, text)
-            for run in passage.runs
+            for run in segment.runs
             for offset, text in self._lexer.lines(run.text)
         ]
-        if not passage.exact:
+        if not segment.exact:
             header, line, _ = next(line for line in reversed(lines) if line[2].strip())
             self._places = [(0, header.path, line)]
             raise Refusal(

@@ -1,7 +1,7 @@
 """The compilers, behind one interface. Each is a module with an `open_toolchain`."""
 
-from importlib import import_module
-from types import ModuleType
+from collections.abc import Callable
+from functools import cache
 
 from identity.errors import InputError
 from identity.files import FileHashes
@@ -9,14 +9,25 @@ from identity.toolchain.job import Toolchain
 
 NAMES = ("nvrtc", "nvcc", "tileiras")
 
-_modules: dict[str, ModuleType] = {}
-
 
 def select(name: str, hashes: FileHashes) -> Toolchain:
     """The compiler of that name, as the environment chooses it now. Called on every cache hit."""
-    if name not in _modules:
-        if name not in NAMES:
-            raise InputError(f"there is no compiler {name!r}; choose from {', '.join(NAMES)}")
-        _modules[name] = import_module(f"identity.toolchain.{name}")
-    toolchain: Toolchain = _modules[name].open_toolchain(hashes)
-    return toolchain
+    return _opener(name)(hashes)
+
+
+@cache
+def _opener(name: str) -> Callable[[FileHashes], Toolchain]:
+    """A hit imports only the module of its own compiler."""
+    if name == "nvrtc":
+        from identity.toolchain import nvrtc
+
+        return nvrtc.open_toolchain
+    if name == "nvcc":
+        from identity.toolchain import nvcc
+
+        return nvcc.open_toolchain
+    if name == "tileiras":
+        from identity.toolchain import tileiras
+
+        return tileiras.open_toolchain
+    raise InputError(f"there is no compiler {name!r}; choose from {', '.join(NAMES)}")

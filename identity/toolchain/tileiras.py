@@ -8,7 +8,7 @@ from identity.artifacts import Kind
 from identity.errors import InputError
 from identity.files import FileHashes
 from identity.headers.manifest import Reader
-from identity.toolchain import discovery, harmless, programs
+from identity.toolchain import discovery, programs, tracked_options
 from identity.toolchain.job import Analysis, Compiler, Job, Output
 
 _OVERRIDE = "IDENTITY_TILEIRAS"
@@ -59,7 +59,9 @@ class Tileiras:
 
     def analyse(self, job: Job, reader: Reader) -> Analysis:
         """Bytecode includes nothing, and carries the paths of its debug data within it."""
-        return Analysis(harmless.untracked(job.options, harmless.TILEIRAS, job.name), False)
+        return Analysis(
+            tracked_options.untracked(job.options, tracked_options.TILEIRAS, job.name), False
+        )
 
     def compile(self, job: Job) -> Output:
         if job.headers or job.names:

@@ -6,7 +6,7 @@ import pytest
 
 import identity
 from identity.headers import dialect
-from identity.toolchain import nvrtc_analysis
+from identity.toolchain.nvrtc import analysis
 from tests.headers.support import analyse, codes, job_of, tools, write
 from tests.support import KERNEL, build, value
 
@@ -145,7 +145,7 @@ def test_a_header_with_a_byte_order_mark_is_named():
 @pytest.mark.parametrize("standard", ["c++03", "c++11", "c++14", "c++17", "c++20"])
 def test_answers_from_preprocessing_are_those_of_a_real_compile(standard):
     job = job_of("", options=[f"-std={standard}"])
-    known = nvrtc_analysis._dialect_of(tools().library, job)
+    known = analysis._dialect_of(tools().library, job)
     questions = [text for text in dialect._usual() if known.knows(text)]
     checks = [f"#if {text} != {known.answer(text)}\n#error {text}\n#endif\n" for text in questions]
     assert len(checks) > 100

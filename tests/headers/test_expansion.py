@@ -11,7 +11,7 @@ from identity.headers.dialect import MACRO_PROBE, Dialect
 from identity.headers.lexer import Lexer
 from identity.headers.macros import Expander, Macro
 from identity.headers.refusal import Budget, Refusal
-from identity.toolchain import nvrtc_analysis
+from identity.toolchain.nvrtc import analysis
 from tests.headers.support import codes, job_of, tools
 
 WORDS = ["__TI", "ME__", "__TI", "ME__", "__", "TI", "F", "G", "0", "1", "x"]
@@ -54,8 +54,8 @@ def source_of(definitions, text):
 
 def nvrtc():
     options = ("--gpu-architecture=sm_90", "-std=c++20")
-    dialect = nvrtc_analysis._dialect_of(tools().library, job_of("", options=options[1:]))
-    return dialect, lambda text: nvrtc_analysis._preprocess(tools().library, options, text)
+    dialect = analysis._dialect_of(tools().library, job_of("", options=options[1:]))
+    return dialect, lambda text: analysis._preprocess(tools().library, options, text)
 
 
 def gcc():

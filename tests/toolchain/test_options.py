@@ -1,7 +1,7 @@
 import pytest
 
 import identity
-from identity.toolchain import harmless
+from identity.toolchain import tracked_options
 from identity.toolchain.options import take
 from tests.support import build
 
@@ -15,7 +15,7 @@ from tests.support import build
     ],
 )
 def test_ordinary_options_are_cacheable(options):
-    assert harmless.untracked(options, harmless.NVRTC, "k.cu") == ()
+    assert tracked_options.untracked(options, tracked_options.NVRTC, "k.cu") == ()
 
 
 def test_what_is_meant_for_another_program_is_not_taken():
@@ -26,22 +26,22 @@ def test_what_is_meant_for_another_program_is_not_taken():
 @pytest.mark.parametrize(
     ("names", "options", "named"),
     [
-        (harmless.NVRTC, ["--pch"], "--pch"),
-        (harmless.NVRTC, ["--use-pch", "a.pch"], "--use-pch a.pch"),
-        (harmless.NVRTC, ["--device-stack-protector", "-pch"], "-pch"),
-        (harmless.NVRTC, ["--time=times.csv"], "--time=times.csv"),
-        (harmless.NVRTC, ["--made-up"], "--made-up"),
-        (harmless.NVRTC, ["-Xptxas", "-v,-optf=more"], "-Xptxas -optf=more"),
-        (harmless.NVCC, ["-w", "other.cu"], "-w other.cu"),
-        (harmless.NVCC, ["-ccbin=/opt/gcc"], "-ccbin=/opt/gcc"),
-        (harmless.NVCC, ["-Xcompiler", "-Wall,-march=native"], "-Xcompiler -march=native"),
-        (harmless.NVCC, ["-Xcompiler", "-Ihost"], "-Xcompiler -Ihost"),
-        (harmless.NVCC, ["-Xcudafe", "--preinclude=a.h"], "-Xcudafe --preinclude=a.h"),
-        (harmless.TILEIRAS, ["-O2", "--apply-controls=a.acf"], "--apply-controls=a.acf"),
+        (tracked_options.NVRTC, ["--pch"], "--pch"),
+        (tracked_options.NVRTC, ["--use-pch", "a.pch"], "--use-pch a.pch"),
+        (tracked_options.NVRTC, ["--device-stack-protector", "-pch"], "-pch"),
+        (tracked_options.NVRTC, ["--time=times.csv"], "--time=times.csv"),
+        (tracked_options.NVRTC, ["--made-up"], "--made-up"),
+        (tracked_options.NVRTC, ["-Xptxas", "-v,-optf=more"], "-Xptxas -optf=more"),
+        (tracked_options.NVCC, ["-w", "other.cu"], "-w other.cu"),
+        (tracked_options.NVCC, ["-ccbin=/opt/gcc"], "-ccbin=/opt/gcc"),
+        (tracked_options.NVCC, ["-Xcompiler", "-Wall,-march=native"], "-Xcompiler -march=native"),
+        (tracked_options.NVCC, ["-Xcompiler", "-Ihost"], "-Xcompiler -Ihost"),
+        (tracked_options.NVCC, ["-Xcudafe", "--preinclude=a.h"], "-Xcudafe --preinclude=a.h"),
+        (tracked_options.TILEIRAS, ["-O2", "--apply-controls=a.acf"], "--apply-controls=a.acf"),
     ],
 )
 def test_an_option_with_other_inputs_or_effects_is_named(names, options, named):
-    (finding,) = harmless.untracked(options, names, "k.cu")
+    (finding,) = tracked_options.untracked(options, names, "k.cu")
     assert f"the option {named} may" in finding.message
 
 

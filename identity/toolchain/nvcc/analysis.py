@@ -12,20 +12,28 @@ from identity.headers.dialect import MACRO_PROBE, Dialect
 from identity.headers.manifest import WORKING_FOLDER, Reader, Unreadable, rooted
 from identity.headers.refusal import Refusal
 from identity.headers.search import MEMORY, GccSearch, Header
-from identity.toolchain import harmless, programs
+from identity.toolchain import programs, tracked_options
 from identity.toolchain.job import Analysis, Job
-from identity.toolchain.nvcc import FLAG_VARIABLES, Nvcc, is_in_place, memory_folder
+from identity.toolchain.nvcc.commands import (
+    FLAG_VARIABLES,
+    command_line,
+    is_in_place,
+    memory_folder,
+    plan,
+)
 from identity.toolchain.options import DEBUG, has, take
 
 
-def analyse(nvcc: Nvcc, job: Job, reader: Reader) -> Analysis:
+def analyse(
+    nvcc: str, environment: Mapping[str, str], job: Job, reader: Reader, toolkit_roots: int
+) -> Analysis:
     # These variables are read when the compiler is opened, so its identity covers their -ccbin.
-    flags = " ".join(nvcc.environment.get(name, "") for name in FLAG_VARIABLES).split()
+    flags = " ".join(environment.get(name, "") for name in FLAG_VARIABLES).split()
     options = (*take(flags, "-ccbin", "--compiler-bindir", "-I", "--include-path")[1], *job.options)
-    if findings := harmless.untracked(options, harmless.NVCC, job.name):
+    if findings := tracked_options.untracked(options, tracked_options.NVCC, job.name):
         return Analysis(findings, uses_paths=False)
     try:
-        analysers = _run(nvcc, job, reader, options)
+        analysers = _run(nvcc, environment, job, reader, toolkit_roots, options)
     except Refusal as refusal:
         return Analysis((refusal.finding(job.name),), uses_paths=False)
     except (IdentityError, Unreadable) as error:
@@ -36,7 +44,14 @@ def analyse(nvcc: Nvcc, job: Job, reader: Reader) -> Analysis:
     )
 
 
-def _run(nvcc: Nvcc, job: Job, reader: Reader, options: Sequence[str]) -> list[Analyser]:
+def _run(
+    nvcc: str,
+    environment: Mapping[str, str],
+    job: Job,
+    reader: Reader,
+    toolkit_roots: int,
+    options: Sequence[str],
+) -> list[Analyser]:
     """One analysis for each target, as nvcc preprocesses the source once for each."""
     in_place, path = is_in_place(job), os.path.join(job.roots[0], job.name)
     # Whether the source is compiled where it lies is part of the manifest.
@@ -47,12 +62,12 @@ def _run(nvcc: Nvcc, job: Job, reader: Reader, options: Sequence[str]) -> list[A
         main = Header(path, job.source, job.name, MEMORY)
     analysers = []
     with programs.scratch() as folder:
-        for command in nvcc.plan(nvcc.command(job, folder, in_place=in_place)).preprocessing:
+        whole = command_line(nvcc, job, toolkit_roots, folder, in_place=in_place)
+        for command in plan(whole, environment).preprocessing:
             forced, host = take(command[: command.index("-o") - 1], "-include")  # less the source
-            report = programs.output_of([*host, "-v", os.devnull], nvcc.environment)
-            memory, toolkit_roots = str(memory_folder(folder)), len(nvcc.include_dirs)
-            search = _search(report, job, reader, memory, toolkit_roots)
-            analyser = Analyser(_dialect(host, nvcc.environment, folder / "probe"), search)
+            report = programs.output_of([*host, "-v", os.devnull], environment)
+            search = _search(report, job, reader, str(memory_folder(folder)), toolkit_roots)
+            analyser = Analyser(_dialect(host, environment, folder / "probe"), search)
             analyser.run(main, forced=forced, names=(), options=options)
             analysers.append(analyser)
     return analysers

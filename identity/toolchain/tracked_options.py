@@ -81,7 +81,7 @@ _PASSED_ON = {
 _SHORT_NAMES = {"ptxas-options": "Xptxas", "compiler-options": "Xcompiler"}
 
 
-def untracked(options: Sequence[str], harmless: frozenset[str], file: str) -> tuple[Finding, ...]:
+def untracked(options: Sequence[str], tracked: frozenset[str], file: str) -> tuple[Finding, ...]:
     return tuple(
         Finding(
             "untracked-option",
@@ -89,20 +89,20 @@ def untracked(options: Sequence[str], harmless: frozenset[str], file: str) -> tu
             file,
             remedy="Leave it out if you want this kernel cached.",
         )
-        for option in _others(options, harmless)
+        for option in _others(options, tracked)
     )
 
 
-def _others(options: Sequence[str], harmless: frozenset[str]) -> Iterator[str]:
+def _others(options: Sequence[str], tracked: frozenset[str]) -> Iterator[str]:
     for_ptxas: list[str] = []
     rest = [option.strip() for option in reversed(options) if option.strip()]
     while rest:
         option = rest.pop()
         match = re.fullmatch(r"--?([\w-]+)[=\s]?(.*)", option, re.DOTALL)
         name, value = match.groups() if match else ("", "")
-        if harmless.isdisjoint((name, f"{name}=")) and re.match(r"-([DULO].|t\d)", option):
+        if tracked.isdisjoint((name, f"{name}=")) and re.match(r"-([DULO].|t\d)", option):
             name, value = option[1], option[2:]
-        is_known, has_value = name in harmless, f"{name}=" in harmless
+        is_known, has_value = name in tracked, f"{name}=" in tracked
         name = _SHORT_NAMES.get(name, name)
         if not value and rest and (PASSING.fullmatch(option) or rest[-1][0] != "-"):
             value, is_known = rest.pop(), False

@@ -12,7 +12,7 @@ import pytest
 
 import identity
 from identity.errors import InputError, ToolchainError
-from identity.toolchain import nvcc_analysis
+from identity.toolchain.nvcc import analysis
 from tests.headers.support import codes, job_of, tools, write
 from tests.support import KERNEL, build, value
 
@@ -160,8 +160,8 @@ def test_a_compile_error_shows_the_log_under_the_sources_name():
 
 
 def test_an_error_that_comes_before_the_analysis_ends_leaves_no_files(monkeypatch):
-    search = nvcc_analysis._search
-    monkeypatch.setattr(nvcc_analysis, "_search", lambda *given: time.sleep(2) or search(*given))
+    search = analysis._search
+    monkeypatch.setattr(analysis, "_search", lambda *given: time.sleep(2) or search(*given))
     with pytest.raises(identity.CompileError, match="stop"):
         build("#error stop", compiler="nvcc")
     assert os.listdir(tempfile.tempdir) == []

@@ -14,7 +14,7 @@ from identity.findings import Finding
 from identity.headers.manifest import Reader, Unreadable, read_file
 from identity.toolchain import discovery
 from identity.toolchain.job import Analysis, Compiler, Job, Output
-from identity.toolchain.libnvrtc import Library
+from identity.toolchain.nvrtc.library import Library
 
 _OVERRIDE = "IDENTITY_NVRTC"
 # Not documented, but each changes the machine code. NVRTC may read them once, or every time.
@@ -80,13 +80,13 @@ class Nvrtc:
         return self._architectures
 
     def analyse(self, job: Job, reader: Reader) -> Analysis:
-        from identity.toolchain import nvrtc_analysis  # a hit does not pay for importing it
+        from identity.toolchain.nvrtc import analysis  # a hit does not pay for importing it
 
         if tuple(map(self.compiler.environment.get, _VARIABLES)) != _at_first:
             message = f"{' or '.join(_VARIABLES)} changed after NVRTC was loaded"
             finding = Finding("unknown-compiler", message, remedy="Restart the process.")
             return Analysis((finding,), uses_paths=False)
-        return nvrtc_analysis.analyse(self.library, job, reader, len(self.include_dirs))
+        return analysis.analyse(self.library, job, reader, len(self.include_dirs))
 
     def compile(self, job: Job) -> Output:
         traced = self.library.release >= _TRACES_HEADERS and "time-trace" not in str(job.options)
@@ -101,9 +101,9 @@ class Nvrtc:
     def _compile(self, job: Job, traced: bool) -> Output:
         import tempfile
 
-        from identity.toolchain import nvrtc_analysis
+        from identity.toolchain.nvrtc import analysis
 
-        nvrtc_analysis.prepare(self.library, job)
+        analysis.prepare(self.library, job)
         # NVRTC looks for "quoted" headers in the folder of the program's name.
         name = os.path.join(job.roots[0], job.name)
         options = _options(job)

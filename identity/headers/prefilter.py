@@ -16,7 +16,7 @@ from collections.abc import Iterable
 from identity.headers.refusal import Budget
 
 
-class Watch:
+class Prefilter:
     def __init__(self, names: Iterable[str], budget: Budget) -> None:
         self._budget = budget
         self.names: set[str] = set()

@@ -15,19 +15,15 @@ from identity.files import FileHashes
 from identity.headers.manifest import Reader, Unreadable, read_file
 from identity.toolchain import discovery, programs
 from identity.toolchain.job import Analysis, Compiler, Job, Output
+from identity.toolchain.nvcc.commands import FLAG_VARIABLES, command_line, is_in_place, plan
 from identity.toolchain.options import has, take
 
 _OVERRIDE = "IDENTITY_NVCC"
-FLAG_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 _VARIABLES = (
     *FLAG_VARIABLES,
     *("NVCC_CCBIN", "CPATH", "CPLUS_INCLUDE_PATH", "GCC_EXEC_PREFIX", "COMPILER_PATH"),
 )
 
-# nvcc pastes its arguments into shell commands, and quotes only paths and macros, and those badly.
-_UNSAFE_IN_PATH = re.compile(r"""[$`\n"'\\,]""")
-_UNSAFE_IN_MACRO = re.compile(r'[$`\n]|\\(?:["\\]|$)')
-_UNSAFE_IN_OPTION = re.compile(r"[$`\n;|&<>()]")
 
 _opened: dict[tuple[str | None, ...], "Nvcc"] = {}
 
@@ -37,13 +33,6 @@ def open_toolchain(hashes: FileHashes) -> "Nvcc":
     if choice not in _opened or not _opened[choice].programs.unchanged():
         _opened[choice] = Nvcc(programs.find("nvcc", _OVERRIDE, "nvidia-cuda-nvcc"), hashes)
     return _opened[choice]
-
-
-class Plan(NamedTuple):
-    """What `nvcc -dryrun` says that it would do."""
-
-    variables: dict[str, str]
-    preprocessing: list[list[str]]  # the host preprocessor's commands, one for each target
 
 
 class Nvcc:
@@ -58,7 +47,7 @@ class Nvcc:
         version = programs.version_of(found.path, oldest=(12, 9))  # the first with --frandom-seed
         listed = programs.output_of([found.path, "--list-gpu-code"], {})
         self._architectures = tuple(sorted(set(map(int, re.findall(r"sm_(\d+)", listed)))))
-        variables, preprocessing = self.plan([found.path, "-cubin", "kernel.cu"])
+        variables, preprocessing = plan([found.path, "-cubin", "kernel.cu"], self.environment)
         search_path = variables.get("PATH")
         host = shutil.which(preprocessing[0][0], path=search_path) or preprocessing[0][0]
         # The compiler that is in the key stays the one that runs, whatever appears on the PATH.
@@ -87,92 +76,21 @@ class Nvcc:
         return self._architectures
 
     def analyse(self, job: Job, reader: Reader) -> Analysis:
-        from identity.toolchain import nvcc_analysis  # a hit does not pay for importing it
+        from identity.toolchain.nvcc import analysis  # a hit does not pay for importing it
 
-        return nvcc_analysis.analyse(self, job, reader)
+        return analysis.analyse(self._path, self.environment, job, reader, len(self.include_dirs))
 
     def compile(self, job: Job) -> Output:
         if job.names:
             raise InputError("name expressions need NVRTC; with nvcc, instantiate in the source")
         with programs.scratch() as folder:
-            command = self.command(job, folder, in_place=is_in_place(job))
+            command = command_line(
+                self._path, job, len(self.include_dirs), folder, in_place=is_in_place(job)
+            )
             command.append("-Xcompiler=-MD")  # lists what it read, beside its output
             data, log = self.programs.compile(job, command, self.environment, folder / "out")
             read = _prerequisites(folder)
         return Output(data, programs.printable(log), {}, read)
-
-    def command(self, job: Job, folder: Path, *, in_place: bool) -> list[str]:
-        """The command line. What it needs of the job's texts is written into `folder`."""
-        source = os.path.join(job.roots[0], job.name)
-        users = job.roots[1 : len(job.roots) - len(self.include_dirs)]
-        _refuse_shell_syntax([source, str(folder), *users, *job.headers], job.options)
-        options = [*job.options, *(f"-I{root}" for root in users)]
-        if not has(job.options, "frandom-seed"):
-            options.append(f"-frandom-seed={job.seed}")
-        if not in_place:
-            texts = memory_folder(folder)
-            for name, text in job.headers.items():
-                _write(texts, name, name, text)
-            options.append(f'-Xcicc=--orig_src_file_name="{source}"')  # the name in debug data
-            source = _write(texts, job.name, source, job.source)
-            options = [f"-I{texts}", f'-Xcompiler=-iquote,"{job.roots[0] or "."}"', *options]
-        return [
-            *(self._path, f"-{job.kind}", f"-arch={job.arch}", "-x=cu", *options),
-            # cicc hashes the source's path into names, and -G embeds those of intermediate files.
-            *(f"-Xcicc=--orig_src_path_name=/{job.seed}", "-keep", f"-keep-dir={folder}"),
-            *("-o", str(folder / "out"), f"./{source}" if source.startswith("-") else source),
-        ]
-
-    def plan(self, command: list[str]) -> Plan:
-        command = [*command, "-dryrun"]
-        output = programs.output_of(command, self.environment)
-        steps = re.findall(r"^#\$ (.*)", output, re.MULTILINE)
-        try:
-            preprocessing = [shlex.split(step) for step in steps if " -E -x c++ " in step]
-        except ValueError as error:
-            raise ToolchainError(f"nvcc would run a command that is not valid: {error}") from None
-        if not preprocessing:
-            raise programs.failure(command, "would not run a preprocessor", output)
-        return Plan(dict(re.findall(r"^#\$ (\w+)=(.*)", output, re.MULTILINE)), preprocessing)
-
-
-def is_in_place(job: Job) -> bool:
-    """Whether the source is a file that nvcc can be given as it lies, as a user would give it."""
-    try:
-        seen = None if job.headers else read_file(os.path.join(job.roots[0], job.name))
-    except Unreadable:
-        return False
-    data = seen.data.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n") if seen else None
-    return data == job.source
-
-
-def memory_folder(folder: Path) -> Path:
-    return folder / "in" / "memory"
-
-
-def _write(folder: Path, name: str, shown: str, text: bytes) -> str:
-    if os.path.isabs(name) or ".." in name.split("/"):
-        raise InputError(f"with nvcc, a header in memory cannot be named {name}; drop the / or ..")
-    path = folder / name
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(b'#line 1 "%s"\n%s' % (os.fsencode(shown), text))
-    return str(path)
-
-
-def _refuse_shell_syntax(paths: list[str], options: tuple[str, ...]) -> None:
-    macros, options = take(options, "-D", "--define-macro")
-    lists, options = take(options, "-include", "--pre-include", "-isystem", "--system-include")
-    checks = (
-        *product([*paths, *",".join(lists).split(",")], [_UNSAFE_IN_PATH]),
-        *product(macros, [_UNSAFE_IN_MACRO]),
-        *product(options, [_UNSAFE_IN_OPTION]),
-    )
-    for text, unsafe in checks:
-        if match := unsafe.search(text):
-            raise InputError(
-                f"nvcc would hand the {match[0]!r} in {text!r} to a shell; "
-                "do without that character, or use NVRTC"
-            )
 
 
 def _prerequisites(folder: Path) -> frozenset[str]:

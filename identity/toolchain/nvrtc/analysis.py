@@ -13,9 +13,9 @@ from identity.headers.dialect import MACRO_PROBE, Dialect
 from identity.headers.manifest import Reader, rooted
 from identity.headers.refusal import Refusal
 from identity.headers.search import Header, NvrtcSearch
-from identity.toolchain import harmless
+from identity.toolchain import tracked_options
 from identity.toolchain.job import Analysis, Job
-from identity.toolchain.libnvrtc import Library
+from identity.toolchain.nvrtc.library import Library
 from identity.toolchain.options import DEBUG, has, take
 
 _PRE_INCLUDE = (
@@ -29,7 +29,7 @@ _PRE_INCLUDE = (
 
 
 def analyse(library: Library, job: Job, reader: Reader, toolkit_roots: int) -> Analysis:
-    if findings := harmless.untracked(job.options, harmless.NVRTC, job.name):
+    if findings := tracked_options.untracked(job.options, tracked_options.NVRTC, job.name):
         return Analysis(findings, uses_paths=False)
     try:
         dialect = _dialect_of(library, job)
@@ -58,7 +58,7 @@ def analyse(library: Library, job: Job, reader: Reader, toolkit_roots: int) -> A
 
 def prepare(library: Library, job: Job) -> None:
     """NVRTC parses one program at a time, so what is not asked before a compile waits for it."""
-    if not harmless.untracked(job.options, harmless.NVRTC, job.name):
+    if not tracked_options.untracked(job.options, tracked_options.NVRTC, job.name):
         with contextlib.suppress(Refusal):
             _dialect_of(library, job)
 

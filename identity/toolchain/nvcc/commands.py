@@ -1,0 +1,107 @@
+"""nvcc's command line for a job, and the steps that nvcc would run for it."""
+
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from itertools import product
+from pathlib import Path
+from typing import NamedTuple
+
+from identity.errors import InputError, ToolchainError
+from identity.headers.manifest import Unreadable, read_file
+from identity.toolchain import programs
+from identity.toolchain.job import Job
+from identity.toolchain.options import has, take
+
+FLAG_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
+
+
+# nvcc pastes its arguments into shell commands, and quotes only paths and macros, and those badly.
+_UNSAFE_IN_PATH = re.compile(r"""[$`\n"'\\,]""")
+_UNSAFE_IN_MACRO = re.compile(r'[$`\n]|\\(?:["\\]|$)')
+_UNSAFE_IN_OPTION = re.compile(r"[$`\n;|&<>()]")
+
+
+class Plan(NamedTuple):
+    """What `nvcc -dryrun` says that it would do."""
+
+    variables: dict[str, str]
+    preprocessing: list[list[str]]  # the host preprocessor's commands, one for each target
+
+
+def command_line(
+    nvcc: str, job: Job, toolkit_roots: int, folder: Path, *, in_place: bool
+) -> list[str]:
+    """The command line. What it needs of the job's texts is written into `folder`."""
+    source = os.path.join(job.roots[0], job.name)
+    users = job.roots[1 : len(job.roots) - toolkit_roots]
+    _refuse_shell_syntax([source, str(folder), *users, *job.headers], job.options)
+    options = [*job.options, *(f"-I{root}" for root in users)]
+    if not has(job.options, "frandom-seed"):
+        options.append(f"-frandom-seed={job.seed}")
+    if not in_place:
+        texts = memory_folder(folder)
+        for name, text in job.headers.items():
+            _write(texts, name, name, text)
+        options.append(f'-Xcicc=--orig_src_file_name="{source}"')  # the name in debug data
+        source = _write(texts, job.name, source, job.source)
+        options = [f"-I{texts}", f'-Xcompiler=-iquote,"{job.roots[0] or "."}"', *options]
+    return [
+        *(nvcc, f"-{job.kind}", f"-arch={job.arch}", "-x=cu", *options),
+        # cicc hashes the source's path into names, and -G embeds those of intermediate files.
+        *(f"-Xcicc=--orig_src_path_name=/{job.seed}", "-keep", f"-keep-dir={folder}"),
+        *("-o", str(folder / "out"), f"./{source}" if source.startswith("-") else source),
+    ]
+
+
+def plan(command: list[str], environment: Mapping[str, str]) -> Plan:
+    command = [*command, "-dryrun"]
+    output = programs.output_of(command, environment)
+    steps = re.findall(r"^#\$ (.*)", output, re.MULTILINE)
+    try:
+        preprocessing = [shlex.split(step) for step in steps if " -E -x c++ " in step]
+    except ValueError as error:
+        raise ToolchainError(f"nvcc would run a command that is not valid: {error}") from None
+    if not preprocessing:
+        raise programs.failure(command, "would not run a preprocessor", output)
+    return Plan(dict(re.findall(r"^#\$ (\w+)=(.*)", output, re.MULTILINE)), preprocessing)
+
+
+def is_in_place(job: Job) -> bool:
+    """Whether the source is a file that nvcc can be given as it lies, as a user would give it."""
+    try:
+        seen = None if job.headers else read_file(os.path.join(job.roots[0], job.name))
+    except Unreadable:
+        return False
+    data = seen.data.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n") if seen else None
+    return data == job.source
+
+
+def memory_folder(folder: Path) -> Path:
+    return folder / "in" / "memory"
+
+
+def _write(folder: Path, name: str, shown: str, text: bytes) -> str:
+    if os.path.isabs(name) or ".." in name.split("/"):
+        raise InputError(f"with nvcc, a header in memory cannot be named {name}; drop the / or ..")
+    path = folder / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(b'#line 1 "%s"\n%s' % (os.fsencode(shown), text))
+    return str(path)
+
+
+def _refuse_shell_syntax(paths: list[str], options: tuple[str, ...]) -> None:
+    macros, options = take(options, "-D", "--define-macro")
+    lists, options = take(options, "-include", "--pre-include", "-isystem", "--system-include")
+    checks = (
+        *product([*paths, *",".join(lists).split(",")], [_UNSAFE_IN_PATH]),
+        *product(macros, [_UNSAFE_IN_MACRO]),
+        *product(options, [_UNSAFE_IN_OPTION]),
+    )
+    for text, unsafe in checks:
+        if match := unsafe.search(text):
+            raise InputError(
+                f"nvcc would hand the {match[0]!r} in {text!r} to a shell; "
+                "do without that character, or use NVRTC"
+            )
