@@ -14,7 +14,7 @@ import attrs
 
 from identity.errors import InputError
 from identity.findings import Severity
-from identity.policies.ledger import Claim
+from identity.policies.ledger.entries import Claim
 from identity.records import from_json, incidental, record, replace
 from identity.records.declaration import roles
 

@@ -9,7 +9,7 @@ from identity.findings import Finding, Severity
 from identity.graph.launches import LaunchSet
 from identity.headers.manifest import Manifest
 from identity.policies.declared import LivePolicy
-from identity.policies.ledger import Entry
+from identity.policies.ledger.entries import Entry
 from identity.records import digest, incidental, label, or_unknown, record
 from identity.toolchain.job import Compiler
 

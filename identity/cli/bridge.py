@@ -34,9 +34,9 @@ def command(
 ) -> None:
     """Run the self-test's kernels for a client that has no GPU, through job and done files."""
     # Not at the top: listing the commands imports this module.
+    from identity.bridge import server, transport
     from identity.cache import compile
-    from identity.verify import known
-    from identity.verify.bridge import server, transport
+    from identity.verify import known_answers
 
     files: transport.Ram | transport.Files
     if version_2 and source and target and not ram:
@@ -51,8 +51,8 @@ def command(
         poll_ms = 50 if version_2 else 10
     if ram and not ram.exists():
         raise click.UsageError(f"the RAM file {ram} must exist")
-    gpu = known.gpu("the bridge")
-    execute = partial(server.on_gpu, compile(known.SOURCE).load())
+    gpu = known_answers.gpu("the bridge")
+    execute = partial(server.on_gpu, compile(known_answers.SOURCE).load())
     done.parent.stat()
     files.prepare()
     _log(f"serving {job} in version {files.version} on {gpu.name}")

@@ -8,8 +8,8 @@ import click
 from identity.cli import flags
 from identity.cli.terminal import print_json, say
 from identity.errors import InputError
-from identity.policies import ledger_file
-from identity.policies.ledger import Entry, Key, Ledger, Outcome
+from identity.policies.ledger import file as ledger_file
+from identity.policies.ledger.entries import Entry, Key, Ledger, Outcome
 from identity.records import to_json
 
 

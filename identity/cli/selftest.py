@@ -19,10 +19,10 @@ _TIMES = {
 def command(bench: bool, as_json: bool) -> None:
     """Take a kernel to a known answer on the GPU, then catch a planted fault."""
     # Not at the top: listing the commands imports this module.
-    from identity.verify import known
+    from identity.verify import known_answers
     from identity.verify.selftest import SelfTest
 
-    gpu, test, steps = known.gpu("the self-test"), SelfTest(), []
+    gpu, test, steps = known_answers.gpu("the self-test"), SelfTest(), []
     for step in test.run():
         steps.append(step._asdict())
         if not as_json:

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 
-class Watch:
+class ImportHook:
     """Calls each function once, with its module: at `start`, or when that has been imported."""
 
     def __init__(self, waiting: dict[str, Callable[[ModuleType], None]]) -> None:

@@ -11,8 +11,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from identity.errors import warn
-from identity.integrations import libraries
-from identity.integrations.imports import Watch
+from identity.integrations import library_kernels
+from identity.integrations.imports import ImportHook
 
 if TYPE_CHECKING:
     from identity.graph.guard import OnStale
@@ -45,10 +45,10 @@ def install(
         options.update({name: getattr(checked, name) for name in given})
     if not _installed:
         _installed = True
-        imports = Watch(dict.fromkeys(_FRAMEWORKS, _attach))
+        imports = ImportHook(dict.fromkeys(_FRAMEWORKS, _attach))
         _undo.callback(imports.stop)
         imports.start()
-        libraries.attach(_undo)
+        library_kernels.attach(_undo)
 
 
 def uninstall() -> None:

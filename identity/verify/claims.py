@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from identity.policies.ledger import Bound, Outcome
+from identity.policies.ledger.entries import Bound, Outcome
 from identity.verify.probes import HostArray
 
 REPEATS = 16

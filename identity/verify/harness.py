@@ -10,8 +10,8 @@ from typing import Any
 from identity.cuda import device
 from identity.cuda.driver import call
 from identity.errors import DriverError, InputError
-from identity.policies import ledger_file
-from identity.policies.ledger import Claim, Ledger, claims_of
+from identity.policies.ledger import file as ledger_file
+from identity.policies.ledger.entries import Claim, Ledger, claims_of
 from identity.runtime.kernels import Dim, Kernel
 from identity.verify.frameworks import FRAMEWORKS
 from identity.verify.probes import DTYPES, Probes, dtype_name

@@ -107,7 +107,7 @@ def dtype_name(dtype: Any) -> str:
     return name
 
 
-def fingerprint(arguments: Sequence[Any]) -> str:
+def digest_of(arguments: Sequence[Any]) -> str:
     def parts(argument: Any) -> object:
         if isinstance(argument, np.generic):
             argument = HostArray(argument.dtype.name, np.asarray(argument))

@@ -19,7 +19,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def verify_kernel(request: pytest.FixtureRequest) -> "Callable[..., Verdict]":
     """identity.verify.check with the project's ledger. Fails the test unless the code passes."""
     from identity.cuda import device
-    from identity.policies import ledger_file
+    from identity.policies.ledger import file as ledger_file
 
     if not device.devices():
         pytest.skip("needs a CUDA device")

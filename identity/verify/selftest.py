@@ -14,10 +14,10 @@ from identity.cuda import buffers
 from identity.cuda.buffers import DeviceArray, Stream
 from identity.errors import IdentityError, StaleGraphError, VerificationError
 from identity.graph import Graph, capture
-from identity.policies.ledger import Claim, Outcome
-from identity.verify import known
+from identity.policies.ledger.entries import Claim, Outcome
+from identity.verify import known_answers
 from identity.verify.harness import check
-from identity.verify.known import CHECKSUM, N, Shape
+from identity.verify.known_answers import CHECKSUM, N, Shape
 from identity.verify.probes import Probe
 from identity.verify.verdict import Verdict
 
@@ -51,14 +51,14 @@ class SelfTest:
                 return
 
     def compile(self) -> str:
-        self._fresh = compile(known.SOURCE, cache=False)
+        self._fresh = compile(known_answers.SOURCE, cache=False)
         return f"{len(self._fresh.data)} bytes for {self._fresh.arch}"
 
     def cache(self) -> str:
         store = stores.for_compiling()
-        compile(known.SOURCE)
+        compile(known_answers.SOURCE)
         store.memory.forget()
-        self._artifact: Artifact = compile(known.SOURCE)
+        self._artifact: Artifact = compile(known_answers.SOURCE)
         _require(self._artifact.data == self._fresh.data, "the cache served other bytes")
         if store.path is None:
             return "turned off, so not tested"
@@ -72,10 +72,12 @@ class SelfTest:
         buffers.fill(out.address, 0xFF, out.nbytes)
         self._module["mail"](out, text.size, grid=1, block=64, stream=0)
         buffers.download(out.address, text)
-        return _require(not known.wrong_letters(text), repr(text.tobytes().rstrip(b"\0"))[1:])
+        return _require(
+            not known_answers.wrong_letters(text), repr(text.tobytes().rstrip(b"\0"))[1:]
+        )
 
     def capture(self) -> str:
-        self._a, self._b = known.operands()
+        self._a, self._b = known_answers.operands()
         self._arrays = [DeviceArray((N,), self._a.dtype) for _ in "abc"]
         self._graph = self._captured("vadd")
         launches = self._graph.launches
@@ -118,7 +120,7 @@ class SelfTest:
 
         measures: dict[str, Callable[[], int]] = {
             "to_device": lambda: clocked(self._upload),
-            "kernel": lambda: known.timed(self._module["vadd"], self._arrays, N, shape),
+            "kernel": lambda: known_answers.timed(self._module["vadd"], self._arrays, N, shape),
             "to_host": lambda: clocked(lambda: buffers.download(self._arrays[2].address, c)),
             "cpu": lambda: clocked(lambda: np.add(a, b, out=c)),
         }
@@ -144,7 +146,7 @@ class SelfTest:
         graph.replay()
         buffers.wait()
         buffers.download(out.address, c)
-        return known.wrong_sums(self._a, self._b, c), known.checksum(c)
+        return known_answers.wrong_sums(self._a, self._b, c), known_answers.checksum(c)
 
     def _verdict(self, kernel: str) -> Verdict:
         def probes(probe: Probe) -> list[Any]:

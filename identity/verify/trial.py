@@ -13,13 +13,22 @@ from identity.cuda import buffers, device
 from identity.errors import DriverError, InputError, PolicyError
 from identity.graph.launches import LaunchSet, Other
 from identity.libraries import Binary
-from identity.policies.ledger import PROTOCOL, Bound, Claim, Entry, Key, Ledger, Outcome, platform
+from identity.policies.ledger.entries import (
+    PROTOCOL,
+    Bound,
+    Claim,
+    Entry,
+    Key,
+    Ledger,
+    Outcome,
+    platform,
+)
 from identity.runtime.kernels import Kernel
 from identity.verify import claims
 from identity.verify.claims import POISONS, REPEATS, Judgement, Outputs
 from identity.verify.frameworks import FRAMEWORKS, Framework
-from identity.verify.probes import Arguments, HostArray, Probes, Use, draw, fingerprint
-from identity.verify.rig import Rig, evaluate
+from identity.verify.probes import Arguments, HostArray, Probes, Use, digest_of, draw
+from identity.verify.runner import Runner, evaluate
 from identity.verify.verdict import Result
 
 log = logging.getLogger("identity.verify")
@@ -64,23 +73,23 @@ class Trial:
             evidence = f"the context had crashed before this claim ({error})"
             return result(Outcome.FAIL, evidence), None
         try:
-            rig, key = self._rig, self._key(claim)
+            runner, key = self._runner, self._key(claim)
         except PolicyError:
             raise
         except Exception as error:
             return result(Outcome.FAIL, f"setting up raised {_described(error)}"), None
         if key and (entry := known.earlier_pass(key, self._subject.output)):
             return result(entry.outcome, entry.evidence, skipped=True), None
-        judgement = self._judge(claim, rig)
+        judgement = self._judge(claim, runner)
         now = datetime.now(UTC).isoformat(timespec="seconds")
         entry = Entry(key, *judgement, now, self._subject.output) if key else None
         return result(*judgement), entry
 
-    def _judge(self, claim: Claim, rig: Rig) -> Judgement:
+    def _judge(self, claim: Claim, runner: Runner) -> Judgement:
         try:
             if self._crash:
                 raise self._crash
-            judgement = self._run(claim, rig)
+            judgement = self._run(claim, runner)
             buffers.wait()
         except PolicyError:
             raise
@@ -88,17 +97,17 @@ class Trial:
             return Judgement(Outcome.FAIL, f"raised {_described(error)}")
         return judgement
 
-    def _run(self, claim: Claim, rig: Rig) -> Judgement:
+    def _run(self, claim: Claim, runner: Runner) -> Judgement:
         match claim:
             case Claim.BIT_STABLE:
-                return claims.bit_stable(rig.run(POISONS[n % 2]) for n in range(REPEATS))
+                return claims.bit_stable(runner.run(POISONS[n % 2]) for n in range(REPEATS))
             case Claim.WITHIN_BOUND:
                 if self._bound is None:
                     return Judgement(Outcome.NO_REFERENCE, "no reference was given")
-                return claims.within_bound(map(rig.run, POISONS), self._expected, self._bound)
+                return claims.within_bound(map(runner.run, POISONS), self._expected, self._bound)
             case Claim.GRAPH_REPLAY:
-                replayed = rig.replay(POISONS[0], self._changed)
-                return claims.replay_matches(rig.run(POISONS[1], self._changed), replayed)
+                replayed = runner.replay(POISONS[0], self._changed)
+                return claims.replay_matches(runner.run(POISONS[1], self._changed), replayed)
 
     def _key(self, claim: Claim) -> Key | None:
         plan = self._plan
@@ -108,29 +117,29 @@ class Trial:
             return None
         here = platform(device.current_ordinal())  # before the code can crash the context
         what = plan.name, plan.dtype, claim, self._subject.code, self._subject.kernels, plan.launch
-        return Key(*what, fingerprint(probes), bound, here, PROTOCOL)
+        return Key(*what, digest_of(probes), bound, here, PROTOCOL)
 
     def _output(self) -> str | None:
         """The digest of the outputs, if two runs agree on them."""
         try:
-            first, second = map(self._rig.run, POISONS)
+            first, second = map(self._runner.run, POISONS)
         except (InputError, PolicyError):  # the call is wrong, which is no fault of the code's
             raise
         except Exception as error:
             self._crash = error
             return None
-        return None if claims.differing(first, second) else fingerprint(first)
+        return None if claims.differing(first, second) else digest_of(first)
 
     @cached_property
     def _subject(self) -> Subject:
         code, output = self._plan.code, self._output()
         if isinstance(code, Kernel):
             digest = code.module.artifact.digest
-            return Subject(fingerprint([digest, code.symbol]), ((code.name, digest),), output)
+            return Subject(digest_of([digest, code.symbol]), ((code.name, digest),), output)
         if self._crash:
             return Subject()
         try:
-            return identify(self._rig.capture())._replace(output=output)
+            return identify(self._runner.capture())._replace(output=output)
         except PolicyError:
             raise
         except Exception as error:  # code that cannot be captured has no identity, but may be right
@@ -142,13 +151,13 @@ class Trial:
         return FRAMEWORKS[self._plan.arrays]()
 
     @cached_property
-    def _rig(self) -> Rig:
+    def _runner(self) -> Runner:
         code, launch = self._plan.code, dict[str, Any](self._plan.launch)
         if "shared_memory" in launch:
             (launch["shared_memory"],) = launch["shared_memory"]
         if isinstance(code, Kernel) or self._plan.arrays == "plain":
             code = partial(code, stream=self._framework.stream, **launch)
-        return Rig(self._framework, code, self._arguments)
+        return Runner(self._framework, code, self._arguments)
 
     @cached_property
     def _arguments(self) -> Arguments:
@@ -173,7 +182,7 @@ class Trial:
     def _bound(self) -> Bound | None:
         if self._plan.reference is None:
             return None
-        return Bound(self._plan.rtol, self._plan.atol, fingerprint(self._expected))
+        return Bound(self._plan.rtol, self._plan.atol, digest_of(self._expected))
 
 
 def identify(launches: LaunchSet) -> Subject:
@@ -199,7 +208,7 @@ def changed(first: Arguments, second: Arguments) -> Arguments:
         raise InputError("the probes give arrays of other shapes or dtypes for another seed")
     mixed = tuple(b if isinstance(a, HostArray) else a for a, b in zip(first, second, strict=True))
     has_inputs = any(isinstance(a, HostArray) and a.use is not Use.OUTPUT for a in first)
-    if has_inputs and fingerprint(mixed) == fingerprint(first):
+    if has_inputs and digest_of(mixed) == digest_of(first):
         raise InputError("the probes give the same inputs for another seed; draw from probe.rng")
     return mixed
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from identity.errors import VerificationError
-from identity.policies.ledger import Claim, Outcome
+from identity.policies.ledger.entries import Claim, Outcome
 from identity.records import record
 
 

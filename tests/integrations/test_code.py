@@ -10,7 +10,7 @@ import pytest
 
 import identity
 from identity.cache.local.store import Store
-from identity.integrations import libraries
+from identity.integrations import library_kernels
 from identity.integrations.cubins import identity_of
 from tests.support import KERNEL, let_files_settle
 
@@ -36,10 +36,10 @@ def test_a_kernel_belongs_to_the_one_library_that_names_it(workdir, store_dir, m
     let_files_settle()
 
     symbols = [own, shared, "scale", "a_kernel_that_no_library_has_at_all"]
-    homes = libraries.homes(symbols, Store(str(store_dir)))
+    homes = library_kernels.homes(symbols, Store(str(store_dir)))
     assert [home and home.name for home in homes.values()] == ["libone", None, None, None]
     assert homes[own].sha256 == hashlib.sha256(Path("libone.so.1").read_bytes()).hexdigest()
 
-    monkeypatch.delattr(libraries, "_search")
+    monkeypatch.delattr(library_kernels, "_search")
     monkeypatch.delattr(hashlib, "file_digest")
-    assert libraries.homes(symbols, Store(str(store_dir))) == homes
+    assert library_kernels.homes(symbols, Store(str(store_dir))) == homes

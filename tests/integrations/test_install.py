@@ -12,7 +12,7 @@ import pytest
 import identity
 from identity import integrations
 from identity.errors import InputError
-from identity.integrations.imports import Watch
+from identity.integrations.imports import ImportHook
 from identity.patching import Unrecognised, wrap
 from tests.integrations.support import run
 from tests.support import write
@@ -77,7 +77,7 @@ def test_a_bad_keyword_installs_nothing(packages):
 
 def test_a_module_is_heard_of_once_it_has_run_and_not_when_it_is_looked_for_or_fails(packages):
     heard = []
-    watch = Watch({"late": lambda module: heard.append(module.VALUE)})
+    watch = ImportHook({"late": lambda module: heard.append(module.VALUE)})
     watch.start()
     write({"late.py": "raise KeyError"})
     assert importlib.util.find_spec("late").loader.get_source("late") == "raise KeyError"

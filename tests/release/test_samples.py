@@ -12,7 +12,8 @@ from identity import audit, signing
 from identity.cache import envelope, get_or_build
 from identity.cache.artifact import Origin, from_entry, to_entry
 from identity.graph import LaunchSet
-from identity.policies import ledger_file, rules
+from identity.policies import rules
+from identity.policies.ledger import file as ledger_file
 from identity.records import digest
 from tests.audit.support import run
 from tests.support import REPO, value

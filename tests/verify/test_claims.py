@@ -9,9 +9,9 @@ from identity.artifacts import ArtifactIdentity, Kind
 from identity.errors import InputError, VerificationError
 from identity.graph.launches import Child, KernelLaunch, LaunchSet, Other
 from identity.libraries import Binary
-from identity.policies.ledger import Bound, Outcome
+from identity.policies.ledger.entries import Bound, Outcome
 from identity.verify import DTYPES, Probe, Verdict, claims
-from identity.verify.probes import HostArray, draw, fingerprint
+from identity.verify.probes import HostArray, digest_of, draw
 from identity.verify.trial import changed, identify
 from identity.verify.verdict import Result
 
@@ -101,7 +101,7 @@ def test_probes_round_floats_and_keep_integers(dtype):
 
 def test_any_change_in_the_probes_changes_their_fingerprint():
     def of(probes, dtype="float32", seed=0):
-        return fingerprint(draw(probes, dtype, seed))
+        return digest_of(draw(probes, dtype, seed))
 
     variants = [
         of(lambda p: (p.normal(4), 1)),

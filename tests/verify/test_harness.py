@@ -10,7 +10,7 @@ import identity
 from identity import policies
 from identity.cuda import device
 from identity.errors import DriverError, InputError
-from identity.policies import ledger_file
+from identity.policies.ledger import file as ledger_file
 from identity.verify import DTYPES, check
 from tests.support import REPO, finish, start
 
@@ -387,6 +387,6 @@ def test_without_a_gpu_nothing_is_judged():
 
 
 def test_no_framework_is_imported():
-    modules = "identity.verify.harness, identity.verify.selftest, identity.verify.bridge.server"
+    modules = "identity.verify.harness, identity.verify.selftest, identity.bridge.server"
     code = f"import sys, {modules}; sys.exit('torch' in sys.modules or 'cupy' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

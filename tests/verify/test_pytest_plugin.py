@@ -5,7 +5,7 @@ import tomllib
 
 import pytest
 
-from identity.policies import ledger_file
+from identity.policies.ledger import file as ledger_file
 from tests.support import REPO, write
 
 (PLUGIN,) = tomllib.loads((REPO / "pyproject.toml").read_text())["project"]["entry-points"][

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 from identity.cuda import driver
-from identity.policies import ledger, ledger_file
+from identity.policies.ledger import entries as ledger
+from identity.policies.ledger import file as ledger_file
 from identity.verify import check
 
 CLAIMS = ["bit-stable", "within-bound"]

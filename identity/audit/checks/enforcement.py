@@ -10,7 +10,7 @@ from identity.audit.comparison.changes import Change, count, remedies, spell
 from identity.audit.model import Report
 from identity.errors import InputError
 from identity.findings import Finding, Severity
-from identity.policies.ledger import Claim, Ledger, Platform
+from identity.policies.ledger.entries import Claim, Ledger, Platform
 from identity.policies.rules import Rules, check_keys, specifier, suggestion
 from identity.records import replace
 

@@ -2,7 +2,7 @@
 
 from identity.audit.model import LedgerState
 from identity.errors import InputError
-from identity.policies import ledger_file
+from identity.policies.ledger import file as ledger_file
 
 
 def observe() -> LedgerState | None:

@@ -4,19 +4,16 @@ import os
 import re
 import shlex
 import shutil
-from itertools import product
 from pathlib import Path
-from typing import NamedTuple
 
 from identity import settings
 from identity.artifacts import Kind
-from identity.errors import InputError, ToolchainError
+from identity.errors import InputError
 from identity.files import FileHashes
-from identity.headers.manifest import Reader, Unreadable, read_file
+from identity.headers.manifest import Reader
 from identity.toolchain import discovery, programs
 from identity.toolchain.job import Analysis, Compiler, Job, Output
 from identity.toolchain.nvcc.commands import FLAG_VARIABLES, command_line, is_in_place, plan
-from identity.toolchain.options import has, take
 
 _OVERRIDE = "IDENTITY_NVCC"
 _VARIABLES = (

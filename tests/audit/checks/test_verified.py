@@ -4,9 +4,9 @@ import pytest
 
 import identity
 import identity.cuda.device
-from identity.policies import ledger_file
+from identity.policies.ledger import file as ledger_file
 from tests.audit.support import codes, run
-from tests.policies.test_ledger import add, entry
+from tests.policies.ledger.test_ledger import add, entry
 from tests.support import write
 
 SOURCE = "__global__ void k(float* x) { x[threadIdx.x] *= 2; }"

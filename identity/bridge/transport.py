@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from identity.verify.bridge import wire
-from identity.verify.bridge.wire import Job, JobError, Status, Work
+from identity.bridge import wire
+from identity.bridge.wire import Job, JobError, Status, Work
 
 _CHUNK = 1 << 20  # the most that a debugfs node takes in one call
 

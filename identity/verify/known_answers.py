@@ -1,4 +1,4 @@
-"""The host's side of known.cu: its answers, and timed launches of its kernels."""
+"""The host's side of known_answers.cu: its answers, and timed launches of its kernels."""
 
 import contextlib
 import ctypes
@@ -15,7 +15,7 @@ from identity.cuda.driver import call
 from identity.errors import DriverError
 from identity.runtime.kernels import Kernel
 
-SOURCE = Path(__file__).with_name("known.cu")
+SOURCE = Path(__file__).with_name("known_answers.cu")
 LETTER = b"the little gpu man says you've got mail"
 N, CHECKSUM = 1 << 20, 392344090.5  # of the sum of `operands()`
 

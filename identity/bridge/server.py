@@ -8,26 +8,28 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from identity.bridge import transport, wire
+from identity.bridge.transport import Files, Ram
+from identity.bridge.wire import Done, Job, JobError, Opcode, Status, Work
 from identity.cuda import buffers
 from identity.cuda.buffers import DeviceArray
 from identity.errors import DriverError
 from identity.runtime.modules import Module
-from identity.verify import known
-from identity.verify.bridge import transport, wire
-from identity.verify.bridge.transport import Files, Ram
-from identity.verify.bridge.wire import Done, Job, JobError, Opcode, Status, Work
+from identity.verify import known_answers
 
 # Fills the output from the inputs, and returns the kernel's nanoseconds.
-Execute = Callable[[Work, Sequence[known.Floats], NDArray[Any]], int]
+Execute = Callable[[Work, Sequence[known_answers.Floats], NDArray[Any]], int]
 
 
-def on_gpu(module: Module, work: Work, inputs: Sequence[known.Floats], output: NDArray[Any]) -> int:
+def on_gpu(
+    module: Module, work: Work, inputs: Sequence[known_answers.Floats], output: NDArray[Any]
+) -> int:
     """The kernel sees only buffers of this job's own, so it cannot reach the client's memory."""
     *operands, result = arrays = [DeviceArray(a.shape, a.dtype) for a in (*inputs, output)]
     for operand, values in zip(operands, inputs, strict=True):
         buffers.upload(operand.address, values)
     buffers.fill(result.address, 0xFF, result.nbytes)
-    nanoseconds = known.timed(module[work.opcode.name.lower()], arrays, work.n, work.shape)
+    nanoseconds = known_answers.timed(module[work.opcode.name.lower()], arrays, work.n, work.shape)
     buffers.download(result.address, output)
     return nanoseconds
 
@@ -93,8 +95,11 @@ class Bridge:
         )
         kernel_ns = self._execute(work, inputs, output)
         if work.opcode is Opcode.MAIL:
-            bad, checksum = known.wrong_letters(output), 0.0
+            bad, checksum = known_answers.wrong_letters(output), 0.0
         else:
-            bad, checksum = known.wrong_sums(inputs[0], inputs[1], output), known.checksum(output)
+            bad, checksum = (
+                known_answers.wrong_sums(inputs[0], inputs[1], output),
+                known_answers.checksum(output),
+            )
         self._files.deliver(work, output.data.cast("B"))
         return Done(Status.OK, 0, bad, checksum, kernel_ns, output.nbytes)

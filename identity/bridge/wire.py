@@ -7,7 +7,7 @@ import struct
 from typing import NamedTuple
 
 from identity.errors import IdentityError
-from identity.verify.known import Shape
+from identity.verify.known_answers import Shape
 
 GIB = 1 << 30
 RAM_BYTES = 4 * GIB

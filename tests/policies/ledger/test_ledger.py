@@ -9,8 +9,18 @@ from hypothesis import strategies as st
 
 from identity.cli import main
 from identity.errors import InputError
-from identity.policies import Candidate, Verified, ledger_file
-from identity.policies.ledger import PROTOCOL, Bound, Claim, Entry, Key, Ledger, Outcome, Platform
+from identity.policies import Candidate, Verified
+from identity.policies.ledger import file as ledger_file
+from identity.policies.ledger.entries import (
+    PROTOCOL,
+    Bound,
+    Claim,
+    Entry,
+    Key,
+    Ledger,
+    Outcome,
+    Platform,
+)
 from identity.records import replace
 from identity.records.declaration import roles
 from tests.support import REPO, finish, start
@@ -116,7 +126,7 @@ def test_the_file_does_not_depend_on_who_finished_first(workdir):
 
 
 WRITER = """
-    from tests.policies.test_ledger import add, entry
+    from tests.policies.ledger.test_ledger import add, entry
     print(flush=True), input()
     for n in range(int(sys.argv[2])):
         add("ledger.json", entry(name=f"{sys.argv[1]}-{n}"))

@@ -1,20 +1,20 @@
 """What must hold for any bytes in a job file or a ledger. With atheris installed:
 
-python -m tests.verify.fuzz job|ledger -max_total_time=180
+python -m tests.bridge.fuzz job|ledger -max_total_time=180
 """
 
 import sys
 import tempfile
 from pathlib import Path
 
+from identity.bridge import wire
 from identity.cli import ledger as command
 from identity.cli.terminal import printable
 from identity.errors import InputError
-from identity.policies import ledger_file
-from identity.policies.ledger import Claim
-from identity.verify.bridge import wire
-from tests.policies.test_ledger import GOOD, SAMPLE
-from tests.verify.test_bridge import GIB, job
+from identity.policies.ledger import file as ledger_file
+from identity.policies.ledger.entries import Claim
+from tests.bridge.test_bridge import GIB, job
+from tests.policies.ledger.test_ledger import GOOD, SAMPLE
 
 
 def try_job(data):

@@ -1,4 +1,4 @@
-"""The verification ledger: which claims were checked, on which code and GPU, and how they fared."""
+"""Which claims were checked, on which code and GPU, and how they fared."""
 
 import enum
 import math

@@ -14,7 +14,7 @@ from typing import BinaryIO
 
 from identity import settings
 from identity.errors import InputError
-from identity.policies.ledger import Ledger
+from identity.policies.ledger.entries import Ledger
 from identity.records import from_json, to_json
 
 FORMAT, VERSION = "identity.ledger", 1

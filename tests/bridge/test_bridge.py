@@ -16,12 +16,12 @@ from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
+from identity.bridge import wire
+from identity.bridge.server import Bridge
+from identity.bridge.transport import Files, Ram
 from identity.cli import main
 from identity.errors import DriverError
-from identity.verify import known
-from identity.verify.bridge import wire
-from identity.verify.bridge.server import Bridge
-from identity.verify.bridge.transport import Files, Ram
+from identity.verify import known_answers
 
 GIB, MIB = 1 << 30, 1 << 20
 TEXT = b"the little gpu man says you've got mail"
@@ -132,7 +132,7 @@ def command(version, *more, **keywords):
 
 
 def test_version_1_gives_the_known_answers(connect):
-    submit, (a, b), n = connect(1), known.operands(), 1 << 20
+    submit, (a, b), n = connect(1), known_answers.operands(), 1 << 20
     assert RAM.stat().st_size == 4 * GIB
     poke(A, a), poke(B, b), poke(C - 4, b"\xee" * (4 * n + 8)), poke(MAIL, b"\xee" * 65)
     answer = submit(job(1, seq=0, n=n, c=(C, 8 * n)))
@@ -150,7 +150,7 @@ def test_version_1_gives_the_known_answers(connect):
 
 
 def test_version_2_gives_the_known_answers_in_place(connect):
-    submit, (a, b), n = connect(2), known.operands(), 1 << 20
+    submit, (a, b), n = connect(2), known_answers.operands(), 1 << 20
     IN.write_bytes(bytes(a) + bytes(b))
     OUT.write_bytes(b"\xee" * (4 * n + 1))
     inode = OUT.stat().st_ino

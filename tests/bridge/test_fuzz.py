@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.verify import fuzz
+from tests.bridge import fuzz
 
 VALUES = rb'"[^"]*"|[\d.]+|null'
 ODD = [b"null", b"true", b"-1", b"1e999", b"NaN", b"[[]]", b"{}", rb'"\ud800\u001b"', b"9" * 5000]

@@ -16,7 +16,7 @@ from identity.verify.probes import Arguments, HostArray, Use, dtype_name
 _MOST_BLOCKS, _MOST_BYTES = 32, 256 << 20
 
 
-class Rig:
+class Runner:
     """`code` and its arguments. Its outputs are those declared, then any others that it returns."""
 
     def __init__(

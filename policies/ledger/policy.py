@@ -6,8 +6,8 @@ import attrs
 
 from identity.artifacts import ArtifactIdentity
 from identity.cuda import device
-from identity.policies import ledger_file
-from identity.policies.ledger import Claim, claims_of, platform
+from identity.policies.ledger import file as ledger_file
+from identity.policies.ledger.entries import Claim, claims_of, platform
 from identity.policies.routes import Candidate
 from identity.records import incidental, record
 
