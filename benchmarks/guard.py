@@ -10,7 +10,7 @@ from cuda.core import Device
 
 import identity
 from benchmarks.running import table
-from identity.graph.recording import Options, without_collections
+from identity.graph.recording.lifecycle import Options, without_collections
 from identity.graph.torch import begin, capture, finish
 
 # PyTorch's check_input_liveness for 144 parameters under AdamW, on an H200. It needs PyTorch 2.13.

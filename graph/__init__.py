@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 from identity import lazy
 
 if TYPE_CHECKING:
-    from identity.graph.changes import Cause, Change
-    from identity.graph.guard import live
+    from identity.graph.guard.changes import Cause, Change
+    from identity.graph.guard.guard import live
     from identity.graph.launches import LaunchSet
-    from identity.graph.manifests import Manifest, eager
+    from identity.graph.recording.eager import Manifest, eager
     from identity.graph.streams import Graph, capture
 
 __all__ = ["Cause", "Change", "Graph", "LaunchSet", "Manifest", "capture", "eager", "live"]
@@ -20,13 +20,13 @@ __all__ = ["Cause", "Change", "Graph", "LaunchSet", "Manifest", "capture", "eage
 __getattr__, __dir__ = lazy.exports(
     __name__,
     {
-        "Cause": "changes",
-        "Change": "changes",
+        "Cause": "guard.changes",
+        "Change": "guard.changes",
         "Graph": "streams",
         "LaunchSet": "launches",
-        "Manifest": "manifests",
+        "Manifest": "recording.eager",
         "capture": "streams",
-        "eager": "manifests",
-        "live": "guard",
+        "eager": "recording.eager",
+        "live": "guard.guard",
     },
 )

@@ -9,7 +9,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from identity.errors import CaptureError, InputError, warn
-from identity.graph import values
+from identity.graph.guard import values
 from identity.graph.torch import Graph, capture
 
 log = logging.getLogger("identity.graph")

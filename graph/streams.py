@@ -8,8 +8,8 @@ from typing import Any
 
 from identity.cuda.driver import api, call
 from identity.errors import CaptureError, DriverError
-from identity.graph.guard import Guarded, keeping_graphs
-from identity.graph.recording import Options, Recording, without_collections
+from identity.graph.guard.guard import Guarded, keeping_graphs
+from identity.graph.recording.lifecycle import Options, Recording, without_collections
 from identity.runtime.kernels import stream_handle
 
 
@@ -62,7 +62,7 @@ def _capturing(graph: Graph, options: Options) -> Iterator[Graph]:
     recording = Recording(handle, options)
     with keeping_graphs(), contextlib.ExitStack() as stack:
         if "cupy" in sys.modules:
-            from identity.graph.cupy_memory import private_pool
+            from identity.graph.memory.cupy import private_pool
 
             stack.enter_context(private_pool(graph._stream, handle, graph._owned))
         try:

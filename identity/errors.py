@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from identity.findings import Finding
-    from identity.graph.changes import Change
+    from identity.graph.guard.changes import Change
 
 
 class IdentityError(Exception):

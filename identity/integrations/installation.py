@@ -15,7 +15,7 @@ from identity.integrations import library_kernels
 from identity.integrations.imports import ImportHook
 
 if TYPE_CHECKING:
-    from identity.graph.guard import OnStale
+    from identity.graph.guard.guard import OnStale
 
 
 _INDUCTOR_GRAPHS = "torch._inductor.cudagraph_trees"
@@ -39,7 +39,7 @@ def install(
     global _installed
     keywords: dict[str, Any] = {"watch": watch, "on_stale": on_stale, "policies": policies}
     if given := {name: value for name, value in keywords.items() if value is not None}:
-        from identity.graph.recording import Options
+        from identity.graph.recording.lifecycle import Options
 
         checked = Options(**given)  # whose watchers, unlike `watch`, keep no model alive
         options.update({name: getattr(checked, name) for name in given})

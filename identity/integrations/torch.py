@@ -11,9 +11,11 @@ from functools import partial
 from typing import Any
 
 from identity.errors import CaptureError, PolicyError, warn
-from identity.graph import memory, survey, torch_memory
 from identity.graph import torch as guarded
-from identity.graph.recording import Options, Recording, without_collections
+from identity.graph.memory import locator
+from identity.graph.memory import torch as torch_memory
+from identity.graph.recording import variables
+from identity.graph.recording.lifecycle import Options, Recording, without_collections
 from identity.patching import Unrecognised, wrap
 
 _OLDEST = (2, 11)
@@ -86,7 +88,7 @@ def _capture_end(original: Method, graph: Any) -> None:
     except Exception as error:
         recording = _describe(error)
     if isinstance(recording, str):
-        message = f"the graph captured at {survey.place()} is not guarded"
+        message = f"the graph captured at {variables.place()} is not guarded"
         warn(f"{message}: recording it failed with {recording}", once=message)
 
 
@@ -122,7 +124,7 @@ def _reset(original: Method, graph: Any) -> None:
 def _freeze(torch: Any, original: Method) -> None:
     """Servers freeze the collector before they capture, which hides their tensors from a search."""
     if torch.cuda.is_initialized():
-        with memory.lock, suppress(CaptureError):  # each capture will report that
+        with locator.lock, suppress(CaptureError):  # each capture will report that
             torch_memory.track_all(gc.get_objects())
     original()
 

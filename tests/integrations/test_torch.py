@@ -151,9 +151,9 @@ assert [len(piece.guard.changes()) for piece in pieces] == [0, 1, 0]
 def test_the_recorders_failure_is_reported_and_the_programs_own_is_unchanged(tmp_path):
     program = f"""{PRELUDE}
 from unittest import mock
-for victim in ("survey.named", "nodes.read", "code.identify"):
+for victim in ("graph.recording.variables.named", "cuda.graphs.read", "runtime.registry.identify"):
     with (
-        mock.patch(f"identity.graph.{{victim}}", side_effect=KeyError(victim)),
+        mock.patch(f"identity.{{victim}}", side_effect=KeyError(victim)),
         mock.patch("identity.errors._warned", set()),
         pytest.warns(identity.IdentityWarning, match=f"program.py.* not guarded.*{{victim}}"),
     ):

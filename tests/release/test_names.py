@@ -52,7 +52,9 @@ RELEASED = {
         "live": "",
     },
     "identity.graph.recapture": {"Graphed": "step *watch= *warmup= *max_recaptures= *window="},
-    "identity.graph.recording": {"Options": "watch= on_stale= expect= pin_stream= policies="},
+    "identity.graph.recording.lifecycle": {
+        "Options": "watch= on_stale= expect= pin_stream= policies="
+    },
     "identity.graph.torch": {
         "Graph": None,
         "begin": "options stream=",

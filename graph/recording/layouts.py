@@ -1,7 +1,7 @@
 """Where the pointers are in the large structs that PyTorch's own kernels take.
 
 These are tables that are mostly left uninitialised, and so the source of nearly all stray words.
-A layout is only a guess from a type's name and size. The recorder uses it if every pointer that it
+A layout is only a guess from a type's name and size. The builder uses it if every pointer that it
 yields leads to an allocation, and otherwise searches the whole struct.
 """
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from identity.errors import StaleGraphError
 from identity.graph.launches import brief
-from identity.graph.recorder import Binding
+from identity.graph.memory.allocations import Binding
 from identity.records import label, record
 
 _SHOWN = 10  # a reloaded model changes hundreds of things; `.changes` has them all
@@ -60,7 +60,7 @@ def to_memory(cause: Cause, subject: str | None, what: str, binding: Binding) ->
     return Change(cause, subject, what, tuple(binding.users.values()), binding.certain)
 
 
-class Probe(NamedTuple):
+class Monitor(NamedTuple):
     """One kind of change. `changes` may be slow: it runs only after a reader's result changed."""
 
     readers: Sequence[Callable[[], object]]

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from types import FrameType
 
-from identity.graph.watching import Watcher
+from identity.graph.guard.watching import Watcher
 
 _NOT_THE_USERS = ("identity", "torch", "contextlib")
 _FRAMES = 3
@@ -35,7 +35,7 @@ def named(watchers: Sequence[Watcher]) -> Iterator[tuple[str, object]]:
         yield from watcher.tensors()
     found = list(_variables())
     if "torch" in sys.modules:
-        from identity.graph import torch_watching
+        from identity.graph.guard import torch as torch_watching
 
         # Any variable may be half built, and a name is not worth failing a capture for.
         with contextlib.suppress(Exception):

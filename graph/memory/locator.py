@@ -8,8 +8,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from identity.graph.allocations import Allocation, Region, region_at
-from identity.graph.recorder import OWN
+from identity.graph.memory.allocations import OWN, Allocation, Region, region_at
 
 # Graphs share what is known of the allocators, and any thread may capture.
 lock = threading.RLock()
@@ -19,11 +18,11 @@ def adapters() -> dict[str, Any]:
     """The module that knows each framework's memory, for the frameworks that are imported."""
     found: dict[str, Any] = {}
     if "torch" in sys.modules:
-        from identity.graph import torch_memory
+        from identity.graph.memory import torch as torch_memory
 
         found["torch"] = torch_memory
     if "cupy" in sys.modules:
-        from identity.graph import cupy_memory
+        from identity.graph.memory import cupy as cupy_memory
 
         found["cupy"] = cupy_memory
     return found

@@ -11,10 +11,10 @@ import attrs
 import torch
 
 from identity.errors import CaptureError, InputError
-from identity.graph.guard import Guard, Guarded, keeping_graphs
-from identity.graph.memory import scrub_stack
-from identity.graph.recording import Options, Recording, without_collections
-from identity.graph.torch_memory import graph_ended
+from identity.graph.guard.guard import Guard, Guarded, keeping_graphs
+from identity.graph.memory.locator import scrub_stack
+from identity.graph.memory.torch import graph_ended
+from identity.graph.recording.lifecycle import Options, Recording, without_collections
 
 __all__ = ["Graph", "begin", "capture", "finish"]
 

@@ -49,6 +49,23 @@ class Allocation:
         return None
 
 
+# Memory that the graph being recorded owns, and which therefore cannot go stale.
+OWN = Allocation(0, 0, "the graph's own memory", pooled=True)
+
+
+@attrs.define
+class Binding:
+    """An allocation that a graph uses."""
+
+    allocation: Allocation
+    name: str | None
+    # Certain: its address stands where a pointer is known to. Else only possible: the address is
+    # a word in an opaque argument, which could be padding.
+    certain: bool = False
+    users: dict[int, str] = attrs.Factory(dict)  # the name of each node, by its place
+    addresses: set[int] = attrs.Factory(set)
+
+
 def peek(address: int) -> int:
     return ctypes.c_uint64.from_address(address).value
 

@@ -19,11 +19,18 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from identity.graph.allocations import Allocation, Index, Region, buffer_at, end, flagged
-from identity.graph.changes import Probe
-from identity.graph.memory import lock, young_objects
-from identity.graph.recorder import OWN
-from identity.graph.torch_layout import storage_offsets
+from identity.graph.guard.changes import Monitor
+from identity.graph.memory.allocations import (
+    OWN,
+    Allocation,
+    Index,
+    Region,
+    buffer_at,
+    end,
+    flagged,
+)
+from identity.graph.memory.locator import lock, young_objects
+from identity.graph.memory.torch_layout import storage_offsets
 
 Pool = tuple[int, int]
 
@@ -238,7 +245,7 @@ def _look_into_ends() -> tuple[()]:
 
 
 # For a graph that uses such blocks. It reports nothing itself: it ends their allocations.
-OWNERLESS = Probe([lambda: _graphs_ended], _look_into_ends)
+OWNERLESS = Monitor([lambda: _graphs_ended], _look_into_ends)
 
 
 def _end_freed(suspects: Iterable[Allocation]) -> None:

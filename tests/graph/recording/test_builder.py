@@ -1,4 +1,4 @@
-"""The recorder's decisions, on graphs that a real driver described (fixtures/graphs)."""
+"""The builder's decisions, on graphs that a real driver described (fixtures/graphs)."""
 
 import gzip
 import json
@@ -16,12 +16,14 @@ from identity.cuda import nodes
 from identity.cuda.demangling import Type
 from identity.cuda.nodes import RawChild, RawKernel, RawNode, RawOther, RawTransfer
 from identity.errors import InputError
-from identity.graph import LaunchSet, Manifest, allocations
-from identity.graph.guard import Guard
+from identity.graph import LaunchSet, Manifest
+from identity.graph.guard.guard import Guard
 from identity.graph.launches import Pointer
-from identity.graph.manifests import require_match
-from identity.graph.recorder import OWN, Recorder
-from identity.graph.recording import blind_spots
+from identity.graph.memory import allocations
+from identity.graph.memory.allocations import OWN
+from identity.graph.recording.builder import Builder
+from identity.graph.recording.eager import require_match
+from identity.graph.recording.lifecycle import blind_spots
 from identity.policies import Route
 from identity.records import from_json
 from identity.runtime.registry import Function
@@ -68,7 +70,7 @@ def recorded(shift=0):
         if isinstance(raw, RawKernel) and raw.function.symbol in document["code"]
     }
     names = {int(address): name for address, name in document["names"].items()}
-    return raws, Recorder(raws, found.get, names, code, {})
+    return raws, Builder(raws, found.get, names, code, {})
 
 
 def test_two_processes_with_other_addresses_and_padding_have_one_digest():
@@ -80,22 +82,22 @@ def test_two_processes_with_other_addresses_and_padding_have_one_digest():
 
 @pytest.mark.parametrize("shift", [0, 25])
 def test_every_weight_and_all_its_state_is_bound_and_the_decoy_is_not(shift):
-    recorder = recorded(shift)[1]
-    names = {binding.name for binding in recorder.bindings.values()}
+    builder = recorded(shift)[1]
+    names = {binding.name for binding in builder.bindings.values()}
     weights = {name for name in names if name and name.startswith("encoder.")}
     assert len(weights) == 12
     for state in ("step", "exp_avg", "exp_avg_sq"):
         assert {f"optimizer {state} of {weight}" for weight in weights} <= names
-    assert "decoy" in recorder._names.values()
+    assert "decoy" in builder._names.values()
     assert "decoy" not in names
     # cuBLAS passes the host addresses of alpha and beta, beside their values.
-    users = {name.partition("<")[0] for name in recorder.unbound.values()}
+    users = {name.partition("<")[0] for name in builder.unbound.values()}
     assert users == {"scal_kernel", "sgemm_largek_lds64", "cublasLt::splitKreduce_kernel"}
 
 
 def test_pytorchs_tables_give_their_pointers_and_none_of_their_stale_words():
-    raws, recorder = recorded()
-    bindings = {binding.name: binding for binding in recorder.bindings.values()}
+    raws, builder = recorded()
+    bindings = {binding.name: binding for binding in builder.bindings.values()}
     for kind, uses in [("step", 3), ("exp_avg", 2), ("exp_avg_sq", 3)]:
         states = [b for name, b in bindings.items() if f"optimizer {kind} of" in (name or "")]
         assert {(b.certain, len(b.users)) for b in states} == {(True, uses)}
@@ -107,8 +109,8 @@ def test_pytorchs_tables_give_their_pointers_and_none_of_their_stale_words():
 
 
 def test_a_freed_weight_is_reported_with_the_kernels_that_use_it():
-    recorder = recorded()[1]
-    guard = Guard(recorder.launches, list(recorder.bindings.values()), place="", locator=None)
+    builder = recorded()[1]
+    guard = Guard(builder.launches, list(builder.bindings.values()), place="", locator=None)
     assert guard.changes() == ()
     (weight,) = (b for b in guard.bindings if b.name == "encoder.layers.0.linear1.weight")
     allocations.end(weight.allocation)
@@ -191,7 +193,7 @@ def launch(word, kind=Type.OPAQUE, size=16, symbol="k"):
 
 
 def record(*raws, allocation=BIG, departed=None):
-    return Recorder(raws, lambda address: allocation, {}, {}, departed or {})
+    return Builder(raws, lambda address: allocation, {}, {}, departed or {})
 
 
 def as_float(number):
@@ -225,8 +227,8 @@ def test_memory_that_was_already_free_counts_only_if_it_is_certain():
 
 def test_memory_that_the_capture_freed_counts_only_in_the_nodes_before():
     raws = [launch(BIG.start)] * 3
-    recorder = record(*raws, allocation=None, departed={BIG.start: (BIG, 2)})
-    assert list(recorder.bindings[BIG].users) == [0, 1]
+    builder = record(*raws, allocation=None, departed={BIG.start: (BIG, 2)})
+    assert list(builder.bindings[BIG].users) == [0, 1]
 
 
 def test_a_tensor_that_the_capture_dropped_from_a_graphs_pool_is_not_missed():
@@ -241,11 +243,11 @@ def test_an_address_that_is_passed_as_a_number_stays_out_of_the_digest():
 
 def test_what_cannot_be_seen_or_bound_is_reported_inside_child_graphs_too(tmp_path):
     inner = [launch(0x5555_0000_0000, Type.POINTER, 8), RawNode((1,), RawOther("host", True))]
-    recorder = record(RawNode((), RawChild(inner)), allocation=None)
-    codes = [finding.code for finding in blind_spots(recorder)]
+    builder = record(RawNode((), RawChild(inner)), allocation=None)
+    codes = [finding.code for finding in blind_spots(builder)]
     assert codes == ["graph-unbound-address", "graph-opaque-node"]
-    recorder.launches.save(tmp_path / "step.json")
-    assert LaunchSet.load(tmp_path / "step.json") == recorder.launches
+    builder.launches.save(tmp_path / "step.json")
+    assert LaunchSet.load(tmp_path / "step.json") == builder.launches
 
 
 @given(st.permutations(range(7)), st.sets(st.tuples(st.integers(0, 6), st.integers(0, 6))))

@@ -9,7 +9,7 @@ import identity
 from identity import CaptureError, IdentityWarning, PolicyError, policies
 from identity.errors import InputError
 from identity.graph import LaunchSet
-from identity.graph.recording import Options
+from identity.graph.recording.lifecycle import Options
 from identity.libraries import Binary
 from identity.runtime import registry
 from tests.graph.support import causes, kernels, refusal, training

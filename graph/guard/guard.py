@@ -9,11 +9,12 @@ import attrs
 
 from identity.errors import CaptureError, StaleGraphError, warn
 from identity.findings import Finding
-from identity.graph import allocations, captured, watching
-from identity.graph.allocations import Allocation
-from identity.graph.changes import Cause, Change, Probe, error, to_memory
+from identity.graph import captured
+from identity.graph.guard import watching
+from identity.graph.guard.changes import Cause, Change, Monitor, error, to_memory
 from identity.graph.launches import LaunchSet
-from identity.graph.recorder import Binding
+from identity.graph.memory import allocations
+from identity.graph.memory.allocations import Allocation, Binding
 from identity.policies import LivePolicy
 
 OnStale = Literal["raise", "warn"] | Callable[[StaleGraphError], object]
@@ -58,7 +59,7 @@ class Guard:
         place: str,
         locator: Callable[[], Callable[[int], Allocation | None]],
         watchers: Sequence[watching.Watcher] = (),
-        probes: Sequence[Probe] = (),
+        monitors: Sequence[Monitor] = (),
         policies: tuple[LivePolicy, ...] = (),
         unbound: tuple[Finding, ...] = (),
         on_stale: OnStale = "raise",
@@ -70,21 +71,21 @@ class Guard:
         self.on_stale = on_stale
         self._locator = locator
         self._memory = _Memory(bindings)
-        self._probes = [*(watching.probe(w, self._memory.at) for w in watchers), *probes]
+        self._monitors = [*(watching.monitor(w, self._memory.at) for w in watchers), *monitors]
         self._warned: tuple[Change, ...] = ()
         # The last reading and what followed from it, together, so that threads see both or neither.
         self._last: tuple[object, tuple[Change, ...]]
         self._arm()
         # The watchers have only just looked, so the first replay need not have them look again.
         with contextlib.suppress(Exception):
-            self._last = list(map(call, self._readers)), self._work_out(probes)
+            self._last = list(map(call, self._readers)), self._work_out(monitors)
         captured.guards[id(self)] = self
         for observer in captured.observers:
             observer(self)
 
     def _arm(self) -> None:
         memory = allocations.readers(binding.allocation for binding in self.bindings)
-        self._readers = [*memory, *(read for probe in self._probes for read in probe.readers)]
+        self._readers = [*memory, *(read for monitor in self._monitors for read in monitor.readers)]
         self._last = None, ()
 
     @property
@@ -100,13 +101,13 @@ class Guard:
                 return changes
         except Exception:  # what is watched has changed its shape, or a user's function raised
             reading = None
-        changes = self._work_out(self._probes)
+        changes = self._work_out(self._monitors)
         self._last = reading, changes
         return changes
 
-    def _work_out(self, probes: Sequence[Probe]) -> tuple[Change, ...]:
+    def _work_out(self, monitors: Sequence[Monitor]) -> tuple[Change, ...]:
         found: dict[str, Change] = {}
-        for source in [*(probe.changes for probe in probes), self._memory.changes]:
+        for source in [*(monitor.changes for monitor in monitors), self._memory.changes]:
             try:
                 for change in source():
                     # A weight that was replaced is usually freed too; once is enough.

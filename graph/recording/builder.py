@@ -5,11 +5,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import chain, repeat
 
-import attrs
-
 from identity.cuda.demangling import Type, prototype
 from identity.cuda.nodes import RawChild, RawKernel, RawNode, RawOther, RawTransfer
-from identity.graph.allocations import Allocation
 from identity.graph.launches import (
     NULL,
     POOL,
@@ -24,7 +21,8 @@ from identity.graph.launches import (
     Pointer,
     Transfer,
 )
-from identity.graph.layouts import layout, words
+from identity.graph.memory.allocations import OWN, Allocation, Binding
+from identity.graph.recording.layouts import layout, words
 from identity.policies.routes import Code
 from identity.runtime.registry import Function
 
@@ -34,22 +32,6 @@ _FLOATS = {2: "<e", 4: "<f", 8: "<d"}
 
 _NULL, _POOL = Pointer(NULL), Pointer(POOL)
 _plain = lru_cache(maxsize=4096)(Argument)  # the same few come up in most launches
-
-# Memory that the graph being recorded owns, and which therefore cannot go stale.
-OWN = Allocation(0, 0, "the graph's own memory", pooled=True)
-
-
-@attrs.define
-class Binding:
-    """An allocation that a graph uses."""
-
-    allocation: Allocation
-    name: str | None
-    # Certain: its address stands where a pointer is known to. Else only possible: the address is
-    # a word in an opaque argument, which could be padding.
-    certain: bool = False
-    users: dict[int, str] = attrs.Factory(dict)  # the name of each node, by its place
-    addresses: set[int] = attrs.Factory(set)
 
 
 def looks_stray(word: int, typed: bool) -> bool:
@@ -77,7 +59,7 @@ def looks_stray(word: int, typed: bool) -> bool:
     )
 
 
-class Recorder:
+class Builder:
     """Makes `launches`, `bindings` and `unbound` from a graph's nodes.
 
     `locate` gives the allocation that holds an address now. `departed` has those that were freed

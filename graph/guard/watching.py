@@ -8,10 +8,10 @@ from operator import getitem
 from typing import Any, Protocol
 
 from identity.errors import InputError
-from identity.graph import values
-from identity.graph.changes import Cause, Change, Probe, to_memory
-from identity.graph.recorder import Binding
-from identity.graph.values import Held
+from identity.graph.guard import values
+from identity.graph.guard.changes import Cause, Change, Monitor, to_memory
+from identity.graph.guard.values import Held
+from identity.graph.memory.allocations import Binding
 
 Description = dict[str, object]
 _ABSENT = object()
@@ -66,7 +66,7 @@ def watchers(watch: Any) -> Watchers:
         entries = [(index, "", item) for index, item in enumerate(items)]
     found: list[Watcher] = []
     if "torch" in sys.modules:
-        from identity.graph import torch_watching
+        from identity.graph.guard import torch as torch_watching
 
         found = torch_watching.claim([(name, item) for _, name, item in entries])
         entries = [entry for entry in entries if not torch_watching.claims(entry[2])]
@@ -96,14 +96,14 @@ def _name_of(item: object, index: int) -> str:
     return f"watched {name.strip('<>')} {index}"
 
 
-def probe(watcher: Watcher, binding_at: Callable[[int], Binding | None]) -> Probe:
+def monitor(watcher: Watcher, binding_at: Callable[[int], Binding | None]) -> Monitor:
     captured = watcher.describe()
 
     def changes() -> Iterator[Change]:
         now = watcher.describe()
         return compare(captured, now, binding_at) if now else iter(())
 
-    return Probe([watcher.read], changes)
+    return Monitor([watcher.read], changes)
 
 
 def compare(

@@ -15,7 +15,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from identity.errors import CaptureError
-from identity.graph.allocations import gather, peek
+from identity.graph.memory.allocations import gather, peek
 
 
 def _offset_of(value: int, base: int, words: int) -> int:

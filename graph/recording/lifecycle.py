@@ -19,12 +19,14 @@ import attrs
 from identity.cuda import device, nodes
 from identity.errors import CaptureError, InputError
 from identity.findings import Finding, Severity
-from identity.graph import memory, probes, survey, watching
-from identity.graph.allocations import Allocation
-from identity.graph.guard import Guard, OnStale
+from identity.graph.guard import monitors, watching
+from identity.graph.guard.guard import Guard, OnStale
 from identity.graph.launches import LaunchSet, Other, brief
-from identity.graph.manifests import Manifest, require_match
-from identity.graph.recorder import Recorder, walk
+from identity.graph.memory import locator
+from identity.graph.memory.allocations import Allocation
+from identity.graph.recording import variables
+from identity.graph.recording.builder import Builder, walk
+from identity.graph.recording.eager import Manifest, require_match
 from identity.policies import declared
 from identity.runtime import modules, registry
 from identity.runtime.kernels import Notebook, capture_info
@@ -79,18 +81,18 @@ class Recording:
         self._departed: dict[int, tuple[Allocation, int]] = {}
         self._ties: dict[Allocation, object] = {}
         self._nodes: list[nodes.RawNode] | None = None
-        self._place = survey.place()
-        memory.track_young()
+        self._place = variables.place()
+        locator.track_young()
         self._survey()
         self._notebook = Notebook()
-        memory.scrub_stack()
+        locator.scrub_stack()
 
     def _survey(self) -> None:
-        adapters = memory.adapters().values()
+        adapters = locator.adapters().values()
         named: dict[int, tuple[str, object]] = {}
-        for pair in survey.named(self._options.watch):
+        for pair in variables.named(self._options.watch):
             named.setdefault(id(pair[1]), pair)
-        with memory.lock:
+        with locator.lock:
             for adapter, (name, value) in product(adapters, named.values()):
                 if tracked := adapter.track(value):
                     address, allocation, owner = tracked
@@ -135,30 +137,30 @@ class Recording:
         identities |= {
             f: loaded[f.module].artifact.identity for f in launched if f.module in loaded
         }
-        locator = partial(memory.Locator, pools, owned)
-        with memory.lock:
-            recorder = Recorder(self._nodes, locator(), self._names, identities, self._departed)
-        launches, ordinal = recorder.launches, device.current_ordinal()
-        declared.admit(probes.candidates(launches), ordinal)
+        new_locator = partial(locator.Locator, pools, owned)
+        with locator.lock:
+            builder = Builder(self._nodes, new_locator(), self._names, identities, self._departed)
+        launches, ordinal = builder.launches, device.current_ordinal()
+        declared.admit(monitors.candidates(launches), ordinal)
         if self._options.expect is not None:
             require_match(self._options.expect, launches)
         policies = declared.live(ordinal)
-        checks = [probes.context(selects_device=bool(pools)), probes.code(ours)]
-        if any(allocation.ownerless for allocation in recorder.bindings):
-            checks.append(memory.adapters()["torch"].OWNERLESS)
+        checks = [monitors.context(selects_device=bool(pools)), monitors.code(ours)]
+        if any(allocation.ownerless for allocation in builder.bindings):
+            checks.append(locator.adapters()["torch"].OWNERLESS)
         if self._options.policies:
-            checks.append(probes.policies(policies, launches, ordinal))
+            checks.append(monitors.policies(policies, launches, ordinal))
         if self._options.pin_stream:
-            checks.append(probes.stream(self._stream, current_stream))
+            checks.append(monitors.stream(self._stream, current_stream))
         return Guard(
             launches,
-            list(recorder.bindings.values()),
+            list(builder.bindings.values()),
             place=self._place,
-            locator=locator,
+            locator=new_locator,
             watchers=self._options.watch,
-            probes=checks,
+            monitors=checks,
             policies=policies,
-            unbound=tuple(blind_spots(recorder)),
+            unbound=tuple(blind_spots(builder)),
             on_stale=self._options.on_stale,
         )
 
@@ -170,14 +172,14 @@ def _note_departure(
         departed[allocation.start] = allocation, nodes.count(graph)
 
 
-def blind_spots(recorder: Recorder) -> Iterator[Finding]:
-    for address, user in recorder.unbound.items():
+def blind_spots(builder: Builder) -> Iterator[Finding]:
+    for address, user in builder.unbound.items():
         yield Finding(
             "graph-unbound-address",
             f"{brief(user)} is given {address:#x}, which is in no allocation that the driver knows",
             remedy="If it is pageable host memory of yours, keep it alive, or pin it.",
         )
-    for binding in recorder.bindings.values():
+    for binding in builder.bindings.values():
         if (allocation := binding.allocation).ownerless:
             yield Finding(
                 "graph-ownerless-memory",
@@ -185,7 +187,7 @@ def blind_spots(recorder: Recorder) -> Iterator[Finding]:
                 f"{allocation.start:#x} that no Python object holds; C++ can free them unseen",
                 severity=Severity.INFO,
             )
-    for node in recorder.launches.walk():
+    for node in builder.launches.walk():
         if isinstance(node, Other) and node.opaque:
             yield Finding(
                 "graph-opaque-node", f"the {node.name} node cannot be seen into, so is not guarded"

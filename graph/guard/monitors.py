@@ -8,7 +8,7 @@ from identity.cuda import device
 from identity.cuda.demangling import prototype
 from identity.cuda.driver import api, call
 from identity.errors import DriverError, PolicyError
-from identity.graph.changes import Cause, Change, Probe
+from identity.graph.guard.changes import Cause, Change, Monitor
 from identity.graph.launches import LaunchSet
 from identity.policies import declared
 from identity.policies.routes import Candidate
@@ -16,7 +16,7 @@ from identity.records import diff
 from identity.runtime import modules
 
 
-def context(selects_device: bool) -> Probe:
+def context(selects_device: bool) -> Monitor:
     """`selects_device`: a replay makes the graph's own device current, as PyTorch's does."""
     handle = call("cuCtxGetCurrent")
     number, ordinal = int(call("cuCtxGetId", handle)), device.current_ordinal()
@@ -39,18 +39,18 @@ def context(selects_device: bool) -> Probe:
         else:
             yield Change(Cause.CONTEXT, "the context", "is not the one that was captured in")
 
-    return Probe([read], changes)
+    return Monitor([read], changes)
 
 
-def stream(captured: int, current: Callable[[], int]) -> Probe:
+def stream(captured: int, current: Callable[[], int]) -> Monitor:
     def changes() -> Iterator[Change]:
         if (now := current()) != captured:
             yield Change(Cause.STREAM, "the stream", f"{captured:#x} -> {now:#x}")
 
-    return Probe([current], changes)
+    return Monitor([current], changes)
 
 
-def code(kernels: Mapping[tuple[modules.Module, str], int]) -> Probe:
+def code(kernels: Mapping[tuple[modules.Module, str], int]) -> Monitor:
     """`kernels` are those from our artifacts, each with its number of launches."""
     # Several versions may have been loaded before the capture, and it was free to use any.
     latest = {kernel: modules.current(*kernel) for kernel in kernels}
@@ -70,7 +70,7 @@ def code(kernels: Mapping[tuple[modules.Module, str], int]) -> Probe:
                 continue
             yield Change(Cause.CODE, f"{name} in {module.artifact.name}", what, (name,) * count)
 
-    return Probe([modules.revision] if kernels else [], changes)
+    return Monitor([modules.revision] if kernels else [], changes)
 
 
 def candidates(launches: LaunchSet) -> Iterator[Candidate]:
@@ -80,7 +80,7 @@ def candidates(launches: LaunchSet) -> Iterator[Candidate]:
 
 def policies(
     captured: Sequence[declared.LivePolicy], launches: LaunchSet, ordinal: int | None
-) -> Probe:
+) -> Monitor:
     """A policy that was declared after the capture matters only if it would have refused it."""
     readers: list[Callable[[], object]] = [declared.declarations]
     if "torch" in sys.modules and any(policy.name == declared.TORCH for policy in captured):
@@ -102,4 +102,4 @@ def policies(
         except PolicyError as error:
             yield Change(Cause.POLICY, "a launch", f"is now refused: {error}")
 
-    return Probe(readers, changes)
+    return Monitor(readers, changes)

@@ -15,14 +15,17 @@ import identity
 from identity import IdentityWarning, StaleGraphError, policies
 from identity.cuda import device
 from identity.errors import InputError
-from identity.graph import LaunchSet, allocations, probes, survey, watching
-from identity.graph.guard import Guard
-from identity.graph.recorder import Binding
+from identity.graph import LaunchSet
+from identity.graph.guard import monitors, watching
+from identity.graph.guard.guard import Guard
+from identity.graph.memory import allocations
+from identity.graph.memory.allocations import Binding
+from identity.graph.recording import variables
 from identity.libraries import Binary
 from identity.runtime import registry
 
 torch = pytest.importorskip("torch")
-from identity.graph import torch_memory  # noqa: E402
+from identity.graph.memory import torch as torch_memory  # noqa: E402
 from identity.graph.recapture import Budget  # noqa: E402
 
 NO_LAUNCHES = LaunchSet(())
@@ -319,7 +322,7 @@ def test_on_stale_raises_warns_once_or_calls_back():
 
 def test_a_policy_matters_while_it_differs_from_the_captured_one():
     policies.declare("numerics", policies.Contracts(["tf32"]))
-    made = guard(probes=[probes.policies(policies.live(), NO_LAUNCHES, None)])
+    made = guard(monitors=[monitors.policies(policies.live(), NO_LAUNCHES, None)])
     policies.declare("later", policies.Contracts([]))
     policies.declare("numerics", policies.Contracts(["tf32"], revision=2))
     assert told(made) == ["policy numerics revision: 1 -> 2"]
@@ -333,8 +336,8 @@ def test_a_policy_matters_while_it_differs_from_the_captured_one():
 
 def test_a_pinned_stream_is_required_from_the_first_check_on():
     current = [0]
-    pin = probes.stream(0x10, lambda: current[0])
-    made = Guard(NO_LAUNCHES, [], place="", locator=None, probes=[pin])
+    pin = monitors.stream(0x10, lambda: current[0])
+    made = Guard(NO_LAUNCHES, [], place="", locator=None, monitors=[pin])
     assert told(made) == ["the stream 0x10 -> 0x0"]
     current[0] = 0x10
     assert told(made) == []
@@ -367,7 +370,7 @@ def test_an_index_finds_only_the_living_and_forgets_the_dead():
 
 def test_variables_are_named_and_not_kept_alive(trained):
     x, pair, model = torch.ones(1), (torch.ones(1), 3), trained[0]
-    names = {id(v): name for name, v in reversed(list(survey.named([])))}
+    names = {id(v): name for name, v in reversed(list(variables.named([])))}
     assert [names[id(t)] for t in (x, pair[0], model[0].bias)] == ["x", "pair[0]", "model.0.bias"]
     reference = weakref.ref(x)
     del x
@@ -376,7 +379,7 @@ def test_variables_are_named_and_not_kept_alive(trained):
 
 def test_a_survey_leaves_the_programs_own_locals_alone(rate=0.5):
     settings = locals()
-    list(survey.named([]))
+    list(variables.named([]))
     assert settings["rate"] == rate
 
 
@@ -392,9 +395,9 @@ def test_another_current_device_matters_unless_a_replay_selects_its_own(
         answers = {"cuCtxGetCurrent": current[0], "cuCtxGetDevice": devices[current[0]]}
         return answers.get(name, context)
 
-    for module in (probes, device):
+    for module in (monitors, device):
         monkeypatch.setattr(module, "call", driver)
-    changes = probes.context(selects_device).changes
+    changes = monitors.context(selects_device).changes
     current[0] = 10
     assert list(map(str, changes())) == expected
     current[0] = 12

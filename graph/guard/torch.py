@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
-from identity.graph import values
-from identity.graph.torch_layout import fingerprinter
-from identity.graph.values import Held
-from identity.graph.watching import Description, Watcher
+from identity.graph.guard import values
+from identity.graph.guard.values import Held
+from identity.graph.guard.watching import Description, Watcher
+from identity.graph.memory.torch_layout import fingerprinter
 
 _address = torch._C.TensorBase.data_ptr
 _training, _params = itemgetter("training"), itemgetter("params")

@@ -1,0 +1,1 @@
+"""Whether a graph is still what it was captured to be."""

@@ -1,0 +1,1 @@
+"""Which allocation holds an address, and how its end is seen."""
