@@ -5,10 +5,13 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import attrs
+
 from identity.cuda import device
 from identity.errors import InputError, PolicyError
 from identity.policies.routes import Candidate
-from identity.records import digest, incidental, is_record, label, record, to_json
+from identity.records import added, digest, incidental, is_record, label, record, to_json
+from identity.records.declaration import added_defaults
 
 TORCH = "torch"  # PyTorch's numeric policy is read from PyTorch, never declared
 
@@ -20,6 +23,12 @@ class LivePolicy:
     digest: str
     fields: Mapping[str, Any]
     per_device: bool = incidental(default=False)
+    # The policy's added fields that have their defaults, and so are not among `fields`.
+    defaults: Mapping[str, Any] = added(default=attrs.Factory(dict), role=incidental)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {**self.fields, **self.defaults}
 
 
 class _Declared:
@@ -120,4 +129,6 @@ def _identify(name: str, policy: Any, per_device: bool = False) -> LivePolicy:
             f"the policy {name!r} is a {type(policy).__name__}; declare its class with "
             "@identity.record(domain), and give it a field `revision`"
         )
-    return LivePolicy(name, policy.revision, digest(policy), to_json(policy), per_device)
+    sha256, fields, defaults = digest(policy), to_json(policy), added_defaults(type(policy))
+    omitted = {field: to_json(value) for field, value in defaults.items() if field not in fields}
+    return LivePolicy(name, policy.revision, sha256, fields, per_device, omitted)

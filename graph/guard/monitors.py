@@ -95,7 +95,7 @@ def policies(
             if after is None:
                 yield Change(Cause.POLICY, subject, "was withdrawn")
             elif after.digest != before.digest:
-                fields = "; ".join(map(str, diff(before.fields, after.fields)))
+                fields = "; ".join(map(str, diff(before.settings, after.settings)))
                 yield Change(Cause.POLICY, subject, fields or "is another kind of record")
         try:
             declared.admit(candidates(launches), ordinal)

@@ -31,8 +31,18 @@ def incidental(*, default: Any = attrs.NOTHING) -> Any:
     return attrs.field(default=default, metadata={Role: Role.INCIDENTAL})
 
 
+def added(*, default: Any, role: Callable[[], Any] | None = None) -> Any:
+    """A field that the record gained after it had been stored, such as `added(default=0)`.
+
+    While it has its default it is left out of the digest and the JSON form, so old files keep their
+    digests and read as having it. The default must therefore never change. `role` is `label`,
+    `or_unknown` or `incidental`.
+    """
+    return attrs.field(default=default, metadata={**(role().metadata if role else {}), added: True})
+
+
 @dataclass_transform(
-    frozen_default=True, field_specifiers=(attrs.field, label, or_unknown, incidental)
+    frozen_default=True, field_specifiers=(attrs.field, label, or_unknown, incidental, added)
 )
 def record(domain: str) -> Callable[[type[T]], type[T]]:
     """Declare a frozen record. `domain` keeps its digests apart from those of any other record."""
@@ -43,6 +53,11 @@ def record(domain: str) -> Callable[[type[T]], type[T]]:
         made: Any = attrs.frozen(cls)
         made.__domain__ = domain
         made.__roles__ = {f.name: f.metadata.get(Role, Role.ESSENTIAL) for f in attrs.fields(made)}
+        made.__added__ = {
+            f.name: f.default.factory() if hasattr(f.default, "factory") else f.default
+            for f in attrs.fields(made)
+            if added in f.metadata
+        }
         return cast(type[T], made)
 
     return declare
@@ -61,3 +76,8 @@ def replace(value: T, **changes: object) -> T:
 def roles(cls: Any) -> dict[str, Role]:
     """Each field's role, in the order of declaration."""
     return cast(dict[str, Role], cls.__roles__)
+
+
+def added_defaults(cls: Any) -> dict[str, Any]:
+    """The default of each field that was declared with `added`."""
+    return cast(dict[str, Any], cls.__added__)

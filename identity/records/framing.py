@@ -15,7 +15,8 @@
     m     mapping   field*, sorted by name
     r     record    record
 
-An enum stands for its value.
+An enum stands for its value. Incidental fields are left out, and so is an added field while it has
+its default.
 """
 
 import enum
@@ -25,7 +26,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from identity.errors import InputError
-from identity.records.declaration import Role, is_record, roles
+from identity.records.declaration import Role, added_defaults, is_record, roles
 
 
 def digest(value: object) -> str:
@@ -43,9 +44,19 @@ def _text(text: str) -> bytes:
     return _frame(text.encode("utf-8", "surrogatepass"))
 
 
+def digested_fields(value: object) -> list[str]:
+    """The names of the fields that this record's digest covers."""
+    names = [name for name, role in roles(type(value)).items() if role is not Role.INCIDENTAL]
+    for name, default in added_defaults(type(value)).items():
+        # The frames are compared because == would take False or 0.0 for a default of 0.
+        if name in names and frame_value(getattr(value, name)) == frame_value(default):
+            names.remove(name)
+    return names
+
+
 def _record(value: Any) -> bytes:
-    names = (name for name, role in roles(type(value)).items() if role is not Role.INCIDENTAL)
-    return _text(value.__domain__) + _fields((name, getattr(value, name)) for name in names)
+    fields = [(name, getattr(value, name)) for name in digested_fields(value)]
+    return _text(value.__domain__) + _fields(fields)
 
 
 def _fields(fields: Iterable[tuple[str, object]]) -> bytes:

@@ -9,7 +9,8 @@ from functools import cache
 from typing import Any, TypeVar
 
 from identity.errors import InputError
-from identity.records.declaration import is_record, roles
+from identity.records.declaration import added_defaults, is_record, roles
+from identity.records.framing import frame_value
 
 T = TypeVar("T")
 
@@ -28,16 +29,26 @@ def to_json(value: object) -> Any:
         case tuple() | list():
             return [to_json(item) for item in value]
         case _ if is_record(value):
-            return {name: to_json(getattr(value, name)) for name in roles(type(value))}
+            return _encode_record(value)
         case Mapping():
             return {name: to_json(item) for name, item in value.items()}
     raise InputError(f"a {type(value).__name__} has no JSON form")
 
 
+def _encode_record(value: object) -> dict[str, Any]:
+    fields = {name: to_json(getattr(value, name)) for name in roles(type(value))}
+    for name, default in added_defaults(type(value)).items():
+        # The JSON forms are compared too, because a frame leaves out a record's incidental fields.
+        given, unchanged = (getattr(value, name), fields[name]), (default, to_json(default))
+        if frame_value(given) == frame_value(unchanged):
+            del fields[name]
+    return fields
+
+
 def from_json(cls: type[T], data: object) -> T:
     """The inverse of `to_json`. Raises InputError that names the field which does not fit.
 
-    A missing field takes its default, so a field that is added with one keeps old files readable.
+    A missing field takes its default, so old files stay readable when a record gains a field.
     """
     return typing.cast(T, _decode(cls, data, cls.__name__))
 

@@ -165,7 +165,7 @@ def _policies(report: Report, rules: Rules) -> Iterator[Finding]:
             remedy = "Save identity.audit.report() in the program, and audit that with --from."
             yield _unchecked("the rules on policies", rules, remedy)
         return
-    known = {f"{p.name}.{name}": value for p in live.policies for name, value in p.fields.items()}
+    known = {f"{p.name}.{name}": value for p in live.policies for name, value in p.settings.items()}
     for name, wanted in rules.policies.items():
         if name not in known:
             yield _broken(f"no policy has the setting {name}{suggestion(name, known)}", rules)

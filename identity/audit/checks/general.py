@@ -89,7 +89,7 @@ def _settings(runtime: Runtime) -> Iterator[Finding]:
             yield Finding("varying-setting", f"{name}=1 {effect}", remedy=f"Set {name}=0.")
     for policy in runtime.live.policies if runtime.live else ():
         if policy.name == TORCH:
-            yield from _torch_settings(policy.fields)
+            yield from _torch_settings(policy.settings)
 
 
 def _torch_settings(fields: Mapping[str, Any]) -> Iterator[Finding]:

@@ -16,7 +16,7 @@ from identity.graph.launches import LaunchSet, brief
 from identity.policies.declared import TORCH
 from identity.records import incidental, is_record, or_unknown, record
 from identity.records.declaration import Role, roles
-from identity.records.framing import frame_value
+from identity.records.framing import digested_fields, frame_value
 
 _WIDTH = 80
 
@@ -100,10 +100,11 @@ def _named(given: Mapping[str, Any], argument: str) -> Iterable[tuple[str, Any]]
 def _flatten(name: str, value: Any) -> Named:
     if is_record(value):
         yield name, _fact(value.__domain__, value.__domain__)
+        digested = digested_fields(value)
         for field, role in roles(type(value)).items():
             if role is Role.OR_UNKNOWN and getattr(value, field) is None:
                 yield f"{name}.{field}", Fact(None, "unknown")
-            elif role is not Role.INCIDENTAL:
+            elif field in digested:
                 yield from _flatten(f"{name}.{field}", getattr(value, field))
     elif isinstance(value, Mapping) and value:
         # Tuning tables are often keyed by shape. Brackets keep {"a.b": 1} from {"a": {"b": 1}}.

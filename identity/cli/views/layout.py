@@ -101,7 +101,7 @@ def _unused(compiler: Compiler) -> Row:
 
 def _live(live: Live) -> Iterator[Section]:
     for policy in live.policies:
-        rows = [(name, spell(value, "not set")) for name, value in policy.fields.items()]
+        rows = [(name, spell(value, "not set")) for name, value in policy.settings.items()]
         yield Section(f"Policy {policy.name}", rows)
     for artifact in live.artifacts:
         yield Section(f"Loaded {artifact.path}", list(_source(artifact)))
