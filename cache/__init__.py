@@ -1,6 +1,7 @@
 """The compile cache."""
 
-from identity.cache.artifact import Artifact, Origin
+from identity.artifacts import Origin
+from identity.cache.artifact import Artifact
 from identity.cache.compiling.compilation import compile
 from identity.cache.external import get_or_build
 

@@ -1,36 +1,30 @@
 """Compiled code as users hold it, and as the store keeps it."""
 
-import enum
 import hashlib
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from types import MappingProxyType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from identity.artifacts import ArtifactIdentity, Kind
+from identity.artifacts import ArtifactIdentity, Kind, Origin
 from identity.cache.envelope import Damaged, Entry
 from identity.cache.keys import CompileKey
 from identity.errors import InputError
 from identity.findings import Finding
 from identity.records import from_json, record, to_json
 from identity.records.declaration import roles
+from identity.records.framing import frame_value
 from identity.toolchain.job import Compiler
 
 if TYPE_CHECKING:
     from identity.runtime.modules import Module
 
 
-class Origin(enum.StrEnum):
-    COMPILED = "compiled"
-    MEMORY = "memory"
-    DISK = "disk"
-    REMOTE = "remote"
-
-
-def _read_only(symbols: Mapping[str, str]) -> Mapping[str, str]:
-    return MappingProxyType(dict(symbols))  # every hit hands out the same artifact
+def _read_only(mapping: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Every hit returns the same artifact, so no caller may change it."""
+    return MappingProxyType(dict(mapping))
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -40,6 +34,8 @@ class Artifact:
     key: str | None  # None if it may not be cached; `findings` then say why
     origin: Origin
     data: bytes = attrs.field(repr=lambda data: f"<{len(data)} bytes>")
+    # Empty unless the build named its outputs. `data` is then the first of them.
+    outputs: Mapping[str, bytes] = attrs.field(factory=dict, converter=_read_only, repr=False)
     findings: tuple[Finding, ...] = ()
     log: str = attrs.field(default="", repr=False)
     symbols: Mapping[str, str] = attrs.field(factory=dict, converter=_read_only, repr=False)
@@ -51,7 +47,13 @@ class Artifact:
 
     @cached_property
     def digest(self) -> str:
-        return hashlib.sha256(self.data).hexdigest()
+        """The SHA-256 of `data`. For named outputs, it covers all their names and bytes."""
+        framed = frame_value(list(self.outputs.items())) if self.outputs else self.data
+        return hashlib.sha256(framed).hexdigest()
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.outputs.values())) if self.outputs else len(self.data)
 
     @property
     def identity(self) -> ArtifactIdentity:
@@ -91,7 +93,7 @@ class _Metadata:
 def to_entry(artifact: Artifact) -> Entry:
     assert artifact.key is not None
     metadata = _Metadata(**{name: getattr(artifact, name) for name in roles(_Metadata)})
-    return Entry(artifact.key, artifact.kind, to_json(metadata), artifact.data)
+    return Entry(artifact.key, artifact.kind, to_json(metadata), artifact.outputs or artifact.data)
 
 
 def from_entry(entry: Entry, origin: Origin) -> Artifact:
@@ -101,4 +103,11 @@ def from_entry(entry: Entry, origin: Origin) -> Artifact:
     except (ValueError, RecursionError) as error:
         raise Damaged(f"it does not describe an artifact: {error}") from error
     fields = {name: getattr(metadata, name) for name in roles(_Metadata)}
-    return Artifact(kind=kind, key=entry.key, origin=origin, data=entry.payload, **fields)
+    return Artifact(kind=kind, key=entry.key, origin=origin, **content(entry.payload), **fields)
+
+
+def content(payload: bytes | Mapping[str, bytes]) -> dict[str, Any]:
+    """The `data` and `outputs` of an artifact that holds one output, or several by name."""
+    if isinstance(payload, bytes):
+        return {"data": payload}
+    return {"data": next(iter(payload.values())), "outputs": payload}

@@ -1,13 +1,14 @@
 """The store, for a framework that has a compiler of its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
 
-from identity.artifacts import Kind
+from identity.artifacts import Kind, Origin
 from identity.cache import outcomes, pipeline
-from identity.cache.artifact import Artifact, Origin
+from identity.cache.artifact import Artifact, content
+from identity.cache.envelope import outputs_of
 from identity.cache.local import lookup
 from identity.cache.local import store as stores
 from identity.cache.local.entries import Files
@@ -23,12 +24,17 @@ class _Key:
 
 
 def get_or_build(
-    record: object, build: Callable[[], bytes], *, kind: str = "opaque", name: str | None = None
+    record: object,
+    build: Callable[[], bytes | Mapping[str, bytes]],
+    *,
+    kind: str = "opaque",
+    name: str | None = None,
 ) -> Artifact:
     """The artifact stored for `record`; else what `build()` returns, built once among processes.
 
     `record` is a record or a dict, and must hold everything that the bytes depend on: nothing else
-    is checked. If one of its `or_unknown` fields is None, the result is not cached.
+    is checked. If one of its `or_unknown` fields is None, the result is not cached. `build` returns
+    bytes, or several outputs as {name: bytes}, which are stored and served together.
     """
     if kind not in tuple(Kind):
         raise InputError(f"there is no kind {kind!r}; choose from {', '.join(Kind)}")
@@ -56,8 +62,7 @@ def get_or_build(
 
     def fresh() -> Artifact:
         outcomes.miss(store, title, why)
-        if not isinstance(data := build(), bytes | bytearray | memoryview):
-            raise InputError(f"build() returned a {type(data).__name__}; it must return bytes")
+        payload = _checked(build())
         findings = tuple(
             Finding("unknown-input", f"{'.'.join(change.path)} is unknown", title)
             for change in diff(record, record)
@@ -68,7 +73,7 @@ def get_or_build(
             kind=Kind(kind),
             key=None if findings else key,
             origin=Origin.COMPILED,
-            data=bytes(data),
+            **content(payload),
             findings=findings,
             builder=rebuild,
         )
@@ -88,3 +93,15 @@ def get_or_build(
         store, title, key, find=find, adopt=adopt, build=lambda _: fresh(), why=why
     )
     return outcomes.deliver(artifact, None)
+
+
+def _checked(built: object) -> bytes | Mapping[str, bytes]:
+    if isinstance(built, bytes | bytearray | memoryview):
+        return bytes(built)
+    wanted = "it must return bytes, or {name: bytes}"
+    if not isinstance(built, Mapping):
+        raise InputError(f"build() returned a {type(built).__name__}; {wanted}")
+    try:
+        return outputs_of(built)
+    except ValueError as error:
+        raise InputError(f"build() returned a mapping in which {error}; {wanted}") from None

@@ -15,6 +15,13 @@ class Kind(enum.StrEnum):
     OPAQUE = "opaque"  # whatever a framework's own compiler made
 
 
+class Origin(enum.StrEnum):
+    COMPILED = "compiled"
+    MEMORY = "memory"
+    DISK = "disk"
+    REMOTE = "remote"
+
+
 @record("identity.artifact")
 class ArtifactIdentity:
     key: str | None  # None if it may not be cached

@@ -7,8 +7,9 @@ from typing import Any
 import attrs
 
 from identity import settings, toolchain
+from identity.artifacts import Origin
 from identity.cache import outcomes, pipeline
-from identity.cache.artifact import Artifact, Origin
+from identity.cache.artifact import Artifact
 from identity.cache.compiling.arguments import PathLike, make_job
 from identity.cache.keys import CompileKey, Request, spell
 from identity.cache.local import lookup

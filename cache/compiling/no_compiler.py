@@ -12,9 +12,9 @@ from typing import NoReturn
 import attrs
 
 from identity import toolchain
-from identity.artifacts import Kind
+from identity.artifacts import Kind, Origin
 from identity.cache import outcomes
-from identity.cache.artifact import Artifact, Origin
+from identity.cache.artifact import Artifact
 from identity.cache.compiling.explain import differences
 from identity.cache.keys import CompileKey, Request
 from identity.cache.local import counters, lookup

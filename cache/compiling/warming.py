@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
 from identity import settings
-from identity.cache.artifact import Origin
+from identity.artifacts import Origin
 from identity.cache.compiling.compilation import compile
 from identity.cache.local import lookup
 from identity.cache.local import store as stores

@@ -6,7 +6,8 @@ of this request with a manifest that holds here.
 
 from collections.abc import Iterator
 
-from identity.cache.artifact import Artifact, Origin, from_entry, to_entry
+from identity.artifacts import Origin
+from identity.cache.artifact import Artifact, from_entry, to_entry
 from identity.cache.envelope import Damaged
 from identity.cache.keys import CompileKey, Request, working_directory
 from identity.cache.local.entries import EntryType, Files, slot

@@ -48,7 +48,7 @@ class MemoryCache:
         limit = settings.size("IDENTITY_MEMORY_SIZE", 256 << 20)
         manifest = artifact.inputs.manifest if artifact.inputs else None
         paths = len(manifest.files) + len(manifest.absent) if manifest else 0
-        size = len(artifact.data) + extra + _BYTES_PER_ENTRY + paths * _BYTES_PER_PATH
+        size = artifact.size + extra + _BYTES_PER_ENTRY + paths * _BYTES_PER_PATH
         with self._lock:
             self._drop(call)
             self._held[call] = Cached(artifact, witness, files, size)

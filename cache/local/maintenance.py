@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 
-from identity.artifacts import Kind
+from identity.artifacts import Kind, Origin
 from identity.cache import envelope
-from identity.cache.artifact import Origin, from_entry
+from identity.cache.artifact import from_entry
 from identity.cache.envelope import Damaged
 from identity.cache.local import counters, entries, eviction, lookup
 from identity.cache.local.entries import EntryType
@@ -80,7 +80,7 @@ def listing(store: Store) -> list[Listing]:
             name=artifact.name,
             kind=artifact.kind,
             arch=artifact.arch,
-            bytes=len(artifact.data),
+            bytes=artifact.size,
             headers=len(artifact.inputs.manifest.files) if artifact.inputs else 0,
             last_used=datetime.fromtimestamp(int(file.status.st_mtime), UTC).isoformat(),
         )

@@ -22,8 +22,9 @@ from typing import IO, NamedTuple
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from identity import signing
+from identity.artifacts import Origin
 from identity.cache import envelope
-from identity.cache.artifact import Artifact, Origin, from_entry, to_entry
+from identity.cache.artifact import Artifact, from_entry, to_entry
 from identity.cache.envelope import Damaged
 from identity.errors import InputError
 from identity.headers.manifest import locate

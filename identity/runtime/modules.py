@@ -5,8 +5,8 @@ import re
 import threading
 from typing import Any, NamedTuple
 
-from identity.artifacts import Kind
-from identity.cache.artifact import Artifact, Origin
+from identity.artifacts import Kind, Origin
+from identity.cache.artifact import Artifact
 from identity.cuda import device
 from identity.cuda.demangling import prototype
 from identity.cuda.driver import call

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from identity.artifacts import Origin
 from identity.cache import Artifact, compile
-from identity.cache.artifact import Origin
 from identity.cache.local import store as stores
 from identity.cuda import buffers
 from identity.cuda.buffers import DeviceArray, Stream

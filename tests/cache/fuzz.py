@@ -16,8 +16,9 @@ import msgpack
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from identity import signing
+from identity.artifacts import Origin
 from identity.cache import envelope
-from identity.cache.artifact import Origin, from_entry, to_entry
+from identity.cache.artifact import from_entry, to_entry
 from identity.cache.compiling import no_compiler
 from identity.cache.envelope import Damaged
 from identity.cache.local import lookup
@@ -43,7 +44,7 @@ def read(bundle):
 
 def sealed(metadata, key="00" * 32):
     """An envelope with a good checksum, which no mutation would get past."""
-    header = (envelope.MAGIC, envelope.VERSION, bytes.fromhex(key), b"ptx", len(metadata), 0)
+    header = (envelope.MAGIC, envelope.SINGLE, bytes.fromhex(key), b"ptx", len(metadata), 0)
     body = struct.pack("<8sI32s16sQQ", *header) + metadata
     return body + hashlib.sha256(body).digest()
 

@@ -10,10 +10,19 @@ KEY = "ab" * 32
 SEALED = seal(Entry(KEY, "cubin", {"log": "x"}, b"payload"))
 
 
-@given(st.text(st.characters()), st.binary())
+OUTPUTS = st.dictionaries(st.text("ab.é\udcff").map("k{}".format), st.binary(), min_size=1)
+
+
+@given(st.text(st.characters()), st.binary() | OUTPUTS)
 def test_what_is_sealed_comes_back(text, payload):
     entry = Entry(KEY, "ptx", {"log": text + "\udcff"}, payload)
     assert unseal(seal(entry), KEY) == entry
+
+
+@pytest.mark.parametrize("payload", [{}, {"../up": b""}, {"a": "text"}, {b"a": b""}, {"": b""}])
+def test_outputs_that_could_not_have_been_built_are_damage(payload):
+    with pytest.raises(Damaged, match="cannot be read"):
+        unseal(seal(Entry(KEY, "cubin", None, payload)), KEY)
 
 
 def test_every_cut_and_every_flipped_bit_is_noticed():
@@ -31,7 +40,7 @@ def test_a_whole_entry_under_another_key_is_refused():
 
 
 def test_a_later_format_is_not_guessed_at(monkeypatch):
-    monkeypatch.setattr(envelope, "VERSION", 0)
+    monkeypatch.setattr(envelope, "VERSIONS", (0,))
     with pytest.raises(Damaged, match="format version 1"):
         unseal(SEALED, KEY)
 

@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from identity import audit, signing
+from identity.artifacts import Origin
 from identity.cache import envelope, get_or_build
-from identity.cache.artifact import Origin, from_entry, to_entry
+from identity.cache.artifact import from_entry, to_entry
 from identity.graph import LaunchSet
 from identity.policies import rules
 from identity.policies.ledger import file as ledger_file
@@ -104,6 +105,16 @@ def test_a_bundle():
     assert {entry["key"] for entry in run("cache", "list", "--json")["entries"]} == {KERNEL, SAMPLE}
     artifact = get_or_build({"sample": 1}, pytest.fail)
     assert (artifact.origin, artifact.key, artifact.data) == ("disk", SAMPLE, b"sample")
+
+
+def test_a_bundle_with_an_entry_of_version_2():
+    signer = FIXTURES / "keys-v1/rfc8032.key.pub"
+    run("cache", "import", FIXTURES / "outputs-v2.bundle", "--trust", signer)
+    artifact = get_or_build({"sample": 2}, pytest.fail)
+    assert artifact.outputs == {"k.o": b"object", "k.d": b"k.o: k.cu"}
+    assert artifact.digest == "bdeb123b7fb60e00c045013497b2141583848291073a24329bc62ebd9214c877"
+    run("cache", "export", "again.bundle", "--key", FIXTURES / "keys-v1/rfc8032.key")
+    assert Path("again.bundle").read_bytes() == (FIXTURES / "outputs-v2.bundle").read_bytes()
 
 
 def test_a_remote_entry(monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 
 import identity
 from identity import PolicyError, policies
-from identity.cache.artifact import Origin
+from identity.artifacts import Origin
 from identity.cache.local import store
 from identity.cuda import device
 from identity.cuda.demangling import Type, prototype

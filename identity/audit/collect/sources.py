@@ -88,7 +88,7 @@ def describe(artifact: cache.Artifact, path: str) -> Source:
         kind=artifact.kind,
         key=artifact.key,
         artifact=artifact.digest,
-        size=len(artifact.data),
+        size=artifact.size,
         origin=artifact.origin.value,
         path=path,
         roots=artifact.roots,
