@@ -10,7 +10,8 @@ from cuda.core import Device
 
 import identity
 from benchmarks.running import table
-from identity.graph.recording.lifecycle import Options, without_collections
+from identity.graph.recording.lifecycle import without_collections
+from identity.graph.recording.options import Options
 from identity.graph.torch import begin, capture, finish
 
 # PyTorch's check_input_liveness for 144 parameters under AdamW, on an H200. It needs PyTorch 2.13.

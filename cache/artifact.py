@@ -64,6 +64,10 @@ class Artifact:
         return self.inputs.request.arch if self.inputs else None
 
     @property
+    def options(self) -> tuple[str, ...] | None:
+        return self.inputs.request.options if self.inputs else None
+
+    @property
     def compiler(self) -> Compiler | None:
         return self.inputs.request.compiler if self.inputs else None
 

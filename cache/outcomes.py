@@ -7,10 +7,9 @@ from identity.cache.artifact import Artifact
 from identity.cache.local.entries import Files
 from identity.cache.local.store import Store
 from identity.errors import CacheMissError, UncacheableError, warn
+from identity.runtime import registry
 
 _FINDINGS_SHOWN = 5
-
-_served: set[tuple[str, str]] = set()
 
 
 def hit(store: Store, artifact: Artifact, files: Files) -> Artifact:
@@ -39,18 +38,10 @@ def count_findings(store: Store, artifact: Artifact) -> None:
     store.counts.update({f"uncached.{finding.code}" for finding in artifact.findings})
 
 
-def served() -> dict[str, list[str]]:
-    """The digests of the artifacts that this process was given, by name."""
-    digests: dict[str, list[str]] = {}
-    for name, digest in sorted(_served.copy()):
-        digests.setdefault(name, []).append(digest)
-    return digests
-
-
 def deliver(artifact: Artifact, strict: bool | None) -> Artifact:
     """The last step for an artifact that did not come from memory."""
     _report_findings(artifact, strict)
-    _served.add((artifact.name, artifact.digest))
+    registry.add_served(artifact)
     return artifact
 
 

@@ -5,8 +5,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from identity.artifacts import Code
+from identity.cuda.nodes import Dim3
 from identity.errors import InputError
-from identity.policies.routes import Code, Route
+from identity.policies.routes import Route
 from identity.records import (
     Difference,
     diff,
@@ -25,8 +27,6 @@ FORMAT, VERSION = "identity.launch-set", 1
 NULL = "null"
 POOL = "pool"  # memory that graphs own; where in it a value lies depends on earlier captures
 UNBOUND = "unbound"  # an address that no known allocation holds
-
-Dim3 = tuple[int, int, int]
 
 
 @record("identity.pointer")

@@ -1,16 +1,16 @@
 """A PyTorch step function that runs as a graph, and is captured again when that goes stale."""
 
 import logging
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from identity import torch_internals
 from identity.errors import CaptureError, InputError, warn
 from identity.graph.guard import values
-from identity.graph.torch import Graph, capture
+from identity.graph.torch import Graph, calls, capture
+from identity.graph.torch.schedule import Schedule, Turn
 
 log = logging.getLogger("identity.graph")
 
@@ -37,11 +37,10 @@ class Graphed:
         # Without a warm-up, an optimizer would create its state anew in every replay.
         if warmup < 1 or window < 1 or max_recaptures < 0:
             raise InputError("warmup and window must be at least 1, and max_recaptures at least 0")
-        self._step, self._warmup, self._window = step, warmup, window
+        self._step = step
         self._stream = keywords.pop("stream", None)
         self._keywords = {"watch": watch, **keywords}
-        self._budget = Budget(max_recaptures, window)
-        self._warmed = 0
+        self._schedule = Schedule(warmup, max_recaptures, window)
         self._signature: dict[str, object] = {}
         self._inputs: list[Any] = []
         self._written: list[int] = []
@@ -51,21 +50,28 @@ class Graphed:
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         self.calls += 1
-        paths, structure = pytree.tree_flatten_with_path((arguments, keywords))
+        paths, structure = torch_internals.pytree().tree_flatten_with_path((arguments, keywords))
         leaves = [leaf for _, leaf in paths]
         signature = _signature(paths)
         if self.graph and (reason := self._why_stale(self.graph, signature)):
             log.warning("capturing %s again: %s", _name(self._step), reason)
-            self.graph, self._outputs, self._inputs, self._warmed = None, None, [], 0
+            self.graph, self._outputs, self._inputs = None, None, []
+            self._schedule.went_stale()
         if self.graph is None:
-            if signature != self._signature:  # libraries tune and compile for each new shape
-                self._signature, self._warmed = signature, min(self._warmed, self._warmup - 1)
-            self._stream = self._stream or torch.cuda.Stream()
-            if self._warmed < self._warmup or not self._may_capture():
-                self._warmed += 1
-                return self._eagerly(arguments, keywords)
+            if signature != self._signature:
+                self._signature = signature
+                self._schedule.arguments_changed()
+            self._stream = self._stream or calls.new_stream()
+            turn = self._schedule.turn(self.calls, captured_before=self.captures > 0)
+            if turn is Turn.OVER_BUDGET:
+                self._warn_over_budget()
+            if turn is not Turn.CAPTURE:
+                # Libraries set themselves up once for each stream, so this is the capture's.
+                with calls.forked_to(self._stream):
+                    return self._step(*arguments, **keywords)
             self._capture(leaves, structure)
-        return self._replay(leaves)
+        assert self.graph
+        return self._replay(self.graph, leaves)
 
     def _why_stale(self, graph: Graph, signature: dict[str, object]) -> str | None:
         if signature != self._signature:
@@ -75,36 +81,25 @@ class Graphed:
             )
             return f"{name}: {before.get(name)} -> {signature.get(name)}"
         changes = graph.changes()
-        more = f" (and {len(changes) - 1} more)" * (len(changes) > 1)
-        return f"{changes[0]}{more}" if changes else None
+        if len(changes) > 1:
+            return f"{changes[0]} (and {len(changes) - 1} more)"
+        return str(changes[0]) if changes else None
 
-    def _may_capture(self) -> bool:
-        if not self.captures or self._budget.spend(self.calls):
-            return True
+    def _warn_over_budget(self) -> None:
         warn(
-            f"{_name(self._step)} went stale more than {self._budget.limit} times within "
-            f"{self._window} calls, so it runs eagerly for now; the identity.graph log says why",
+            f"{_name(self._step)} went stale more than {self._schedule.limit} times within "
+            f"{self._schedule.window} calls, so it runs eagerly for now; the identity.graph log "
+            "says why",
             once=("recapture", id(self)),
         )
-        return False
-
-    def _eagerly(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        """On the capture stream, since libraries set themselves up once for each stream."""
-        caller = torch.cuda.current_stream()
-        self._stream.wait_stream(caller)
-        try:
-            with torch.cuda.stream(self._stream):
-                result = self._step(*arguments, **keywords)
-        finally:
-            caller.wait_stream(self._stream)
-        return result
 
     def _capture(self, leaves: list[Any], structure: Any) -> None:
-        # Outside inference mode, so that they count their writes, and can be written in any mode.
+        # Tensors made in inference mode count no writes, and cannot be written outside it.
         with torch.inference_mode(False):
             inputs = [leaf.clone() if _on_gpu(leaf) else leaf for leaf in leaves]
-        versions = {at: leaf._version for at, leaf in enumerate(inputs) if _on_gpu(leaf)}
-        arguments, keywords = pytree.tree_unflatten(inputs, structure)
+        writes = torch_internals.tensors().writes
+        before = {at: writes(leaf) for at, leaf in enumerate(inputs) if _on_gpu(leaf)}
+        arguments, keywords = torch_internals.pytree().tree_unflatten(inputs, structure)
         with capture(stream=self._stream, **self._keywords) as graph:
             outputs = self._step(*arguments, **keywords)
         if changes := graph.changes():
@@ -112,39 +107,23 @@ class Graphed:
                 f"{_name(self._step)} makes its own graph stale: {changes[0]}. "
                 "Have it update its state in place, with copy_()"
             )
-        self._written = [at for at, version in versions.items() if inputs[at]._version != version]
+        self._written = [at for at, count in before.items() if writes(inputs[at]) != count]
         self.graph, self._inputs, self._outputs = graph, inputs, outputs
         self.captures += 1
 
-    def _replay(self, leaves: list[Any]) -> Any:
+    def _replay(self, graph: Graph, leaves: list[Any]) -> Any:
         with torch.no_grad():
             for static, leaf in zip(self._inputs, leaves, strict=True):
                 if _on_gpu(leaf):
                     static.copy_(leaf)
-            torch.cuda.CUDAGraph.replay(self.graph)  # it was checked a moment ago
+            super(Graph, graph).replay()  # The graph was checked a moment ago.
             for at in self._written:
                 leaves[at].copy_(self._inputs[at])
-            return pytree.tree_map_only(torch.Tensor, torch.clone, self._outputs)
-
-
-class Budget:
-    """At most `limit` events within any `window` calls."""
-
-    def __init__(self, limit: int, window: int) -> None:
-        self.limit, self._window = limit, window
-        self._spent: deque[int] = deque()
-
-    def spend(self, call: int) -> bool:
-        while self._spent and self._spent[0] <= call - self._window:
-            self._spent.popleft()
-        if len(self._spent) >= self.limit:
-            return False
-        self._spent.append(call)
-        return True
+            return torch_internals.pytree().tree_map_only(torch.Tensor, torch.clone, self._outputs)
 
 
 def _on_gpu(leaf: Any) -> bool:
-    return isinstance(leaf, torch.Tensor) and leaf.is_cuda
+    return isinstance(leaf, torch.Tensor) and leaf.device.type == calls.DEVICE
 
 
 def _signature(paths: list[tuple[Any, Any]]) -> dict[str, object]:
@@ -154,10 +133,10 @@ def _signature(paths: list[tuple[Any, Any]]) -> dict[str, object]:
         "autocast": torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda"),
     }
     for path, leaf in paths:
-        name = f"argument {pytree.keystr(path[1:])}"
+        name = f"argument {torch_internals.pytree().keystr(path[1:])}"
         if not isinstance(leaf, torch.Tensor):
             signature.update(values.describe(name, leaf))
-        elif not leaf.is_cuda or leaf.requires_grad:
+        elif not _on_gpu(leaf) or leaf.requires_grad:
             raise InputError(
                 f"{name} must be on the GPU and not require a gradient, since the graph gets a copy"
             )

@@ -4,6 +4,7 @@ import enum
 from collections import Counter
 
 from identity.errors import InputError
+from identity.libraries import Binary
 from identity.records import label, record
 
 
@@ -27,6 +28,10 @@ class ArtifactIdentity:
     key: str | None  # None if it may not be cached
     kind: Kind
     digest: str
+
+
+# A kernel's code is an artifact, ours or a framework's, or else the library that holds it.
+Code = ArtifactIdentity | Binary
 
 
 @record("identity.named-artifact")

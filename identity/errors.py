@@ -1,14 +1,13 @@
-"""The exceptions that every layer shares, and the one way to warn."""
+"""The exceptions that every layer shares, and the one way to warn.
+
+Every layer imports this module, so it cannot name the types of the records that an error carries.
+"""
 
 import os
 import sys
 import warnings
 from collections.abc import Hashable
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from identity.findings import Finding
-    from identity.graph.guard.changes import Change
+from typing import Any
 
 
 class IdentityError(Exception):
@@ -32,9 +31,9 @@ class CompileError(IdentityError):
 
 
 class UncacheableError(IdentityError):
-    """A kernel cannot be cached, and the strict setting is on. `findings` say why."""
+    """A kernel cannot be cached, and the strict setting is on. Each of `findings` is a Finding."""
 
-    def __init__(self, message: str, findings: "tuple[Finding, ...]" = ()) -> None:
+    def __init__(self, message: str, findings: tuple[Any, ...] = ()) -> None:
         super().__init__(message)
         self.findings = findings
 
@@ -64,9 +63,9 @@ class CaptureError(IdentityError):
 
 
 class StaleGraphError(IdentityError):
-    """Something that a CUDA graph baked in has changed. `changes` say what, and where."""
+    """Something that a CUDA graph baked in has changed. Each of `changes` is a graph.Change."""
 
-    def __init__(self, message: str, changes: "tuple[Change, ...]" = ()) -> None:
+    def __init__(self, message: str, changes: tuple[Any, ...] = ()) -> None:
         super().__init__(message)
         self.changes = changes
 

@@ -9,14 +9,24 @@ _FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
 )
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([KMGT])(?:i?B)?|B)?", re.IGNORECASE)
-# The dict behind os.environ. Its `get` takes a microsecond to learn that a variable is unset, and
-# a cache hit asks about ten.
-_SET: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+_ENVIRON: type = type(os.environb)
+
+
+def raw(name: str) -> str | bytes | None:
+    """The variable's value, perhaps not decoded; None if it is unset.
+
+    `os.environ.get` takes seven times as long for an unset variable, and a cache hit asks about
+    ten. So the dict behind it is read, unless the program has replaced `os.environ`, as tests do.
+    """
+    if type(environ := os.environ) is not _ENVIRON:
+        return environ.get(name)
+    value: bytes | None = environ._data.get(name.encode())  # type: ignore[attr-defined]
+    return value
 
 
 def text(name: str) -> str | None:
     """The variable's value; None if it is unset or empty."""
-    return os.environ.get(name) or None if name.encode() in _SET else None
+    return os.fsdecode(value) if (value := raw(name)) else None
 
 
 def flag(name: str) -> bool:

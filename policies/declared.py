@@ -8,9 +8,20 @@ from typing import Any
 import attrs
 
 from identity.cuda import device
-from identity.errors import InputError, PolicyError
+from identity.errors import InputError, PolicyError, warn
+from identity.policies import numerics
 from identity.policies.routes import Candidate
-from identity.records import added, digest, incidental, is_record, label, record, to_json
+from identity.records import (
+    added,
+    digest,
+    incidental,
+    is_record,
+    label,
+    or_unknown,
+    record,
+    replace,
+    to_json,
+)
 from identity.records.declaration import added_defaults
 
 TORCH = "torch"  # PyTorch's numeric policy is read from PyTorch, never declared
@@ -20,11 +31,12 @@ TORCH = "torch"  # PyTorch's numeric policy is read from PyTorch, never declared
 class LivePolicy:
     name: str = label()
     revision: int | str
-    digest: str
+    digest: str | None = or_unknown()
     fields: Mapping[str, Any]
     per_device: bool = incidental(default=False)
     # The policy's added fields that have their defaults, and so are not among `fields`.
     defaults: Mapping[str, Any] = added(default=attrs.Factory(dict), role=incidental)
+    problem: str | None = added(default=None, role=incidental)  # why the digest is unknown
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -100,9 +112,11 @@ def live(ordinal: int | None = None) -> tuple[LivePolicy, ...]:
     """Every policy in force: those declared, then PyTorch's if it has been imported."""
     if "torch" not in sys.modules:
         return declared(ordinal)
-    from identity.policies.numerics import TorchNumerics
-
-    return (*declared(ordinal), _identify(TORCH, TorchNumerics.current()))
+    of_torch = _identify(TORCH, numerics.TorchNumerics.current())
+    if problem := numerics.problem():
+        warn(f"a numeric setting is unknown: {problem}", once=problem)
+        of_torch = replace(of_torch, digest=None, problem=problem)
+    return (*declared(ordinal), of_torch)
 
 
 def admit(candidates: Iterable[Candidate], ordinal: int | None = None) -> None:

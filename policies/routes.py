@@ -2,13 +2,9 @@
 
 from typing import Literal, NamedTuple
 
-from identity.artifacts import ArtifactIdentity
+from identity.artifacts import Code
 from identity.errors import InputError
-from identity.libraries import Binary
 from identity.records import record
-
-# A kernel's code is an artifact, ours or a framework's, or else the library that holds it.
-Code = ArtifactIdentity | Binary
 
 
 @record("identity.route")

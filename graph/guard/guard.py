@@ -7,11 +7,12 @@ from typing import Literal
 
 import attrs
 
-from identity.errors import CaptureError, StaleGraphError, warn
+from identity.errors import StaleGraphError, warn
 from identity.findings import Finding
 from identity.graph import captured
 from identity.graph.guard import watching
 from identity.graph.guard.changes import Cause, Change, Monitor, error, to_memory
+from identity.graph.guard.values import Watcher
 from identity.graph.launches import LaunchSet
 from identity.graph.memory import allocations
 from identity.graph.memory.allocations import Allocation, Binding
@@ -58,7 +59,7 @@ class Guard:
         *,
         place: str,
         locator: Callable[[], Callable[[int], Allocation | None]],
-        watchers: Sequence[watching.Watcher] = (),
+        watchers: Sequence[Watcher] = (),
         monitors: Sequence[Monitor] = (),
         policies: tuple[LivePolicy, ...] = (),
         unbound: tuple[Finding, ...] = (),
@@ -159,66 +160,3 @@ class Guard:
         """Stop checking the allocations that begin at these addresses: the caller checks them."""
         self._memory.bindings = tuple(b for b in self.bindings if b.allocation.start not in starts)
         self._arm()
-
-
-_graveyards: list[list[object]] = []
-
-
-@contextlib.contextmanager
-def keeping_graphs() -> Iterator[None]:
-    """Put off destroying guarded graphs, since doing that breaks a capture that is under way.
-
-    It is easily done: `with capture() as graph` in a loop drops the last graph just then.
-    """
-    _graveyards.append([])
-    try:
-        yield
-    finally:
-        dead = _graveyards.pop()
-        if _graveyards:  # another thread is still capturing
-            _graveyards[0] += dead
-
-
-class Guarded:
-    """What every guarded graph offers, whichever framework launches it."""
-
-    _guard: Guard | None = None
-
-    def __del__(self, graveyards: list[list[object]] = _graveyards) -> None:
-        for graveyard in graveyards[:1]:
-            graveyard.append(self)
-        if finalise := getattr(super(), "__del__", None):  # PyTorch's, from 2.13 on
-            finalise()
-
-    @property
-    def guard(self) -> Guard:
-        if self._guard is None:
-            raise CaptureError("the graph holds no capture: it has not ended, failed, or was reset")
-        return self._guard
-
-    @property
-    def launches(self) -> LaunchSet:
-        return self.guard.launches
-
-    @property
-    def bindings(self) -> tuple[Binding, ...]:
-        """The allocations that the graph uses."""
-        return self.guard.bindings
-
-    @property
-    def unbound(self) -> tuple[Finding, ...]:
-        """The memory and the nodes that the guard cannot vouch for."""
-        return self.guard.unbound
-
-    def check(self) -> None:
-        """Raises StaleGraphError if anything that the graph baked in has changed."""
-        if (self._guard or self.guard).changes():
-            self.guard.check()
-
-    def changes(self) -> tuple[Change, ...]:
-        """The changes that `check` would raise."""
-        return (self._guard or self.guard).changes()
-
-    def rebind(self) -> None:
-        """Accept memory that was mapped again, on purpose, at the same address."""
-        self.guard.rebind()

@@ -1,16 +1,13 @@
 """The parts of a guard that are not about memory or `watch`: context, stream, code and policies."""
 
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
 
-from identity.cuda import device
+from identity.cuda import contexts, device
 from identity.cuda.demangling import prototype
-from identity.cuda.driver import api, call
 from identity.errors import DriverError, PolicyError
 from identity.graph.guard.changes import Cause, Change, Monitor
 from identity.graph.launches import LaunchSet
-from identity.policies import declared
+from identity.policies import declared, numerics
 from identity.policies.routes import Candidate
 from identity.records import diff
 from identity.runtime import modules
@@ -18,18 +15,16 @@ from identity.runtime import modules
 
 def context(selects_device: bool) -> Monitor:
     """`selects_device`: a replay makes the graph's own device current, as PyTorch's does."""
-    handle = call("cuCtxGetCurrent")
-    number, ordinal = int(call("cuCtxGetId", handle)), device.current_ordinal()
-    # Not through `call`, which would treble its cost. The null context means the current one.
-    read = partial(api().cuCtxGetId, api().CUcontext(0))
+    handle = contexts.current()
+    number, ordinal = contexts.number(handle), device.current_ordinal()
 
     def changes() -> Iterator[Change]:
         try:
-            here, now = call("cuCtxGetCurrent"), device.current_ordinal()
+            here, now = contexts.current(), device.current_ordinal()
             # A thread that has no context yet gets the captured one with its first launch.
-            if not int(here) or (selects_device and now != ordinal):
+            if not here or (selects_device and now != ordinal):
                 here, now = handle, ordinal
-            if int(call("cuCtxGetId", here)) == number:
+            if contexts.number(here) == number:
                 return
         except DriverError:
             yield Change(Cause.CONTEXT, "the context", "was destroyed")
@@ -39,7 +34,7 @@ def context(selects_device: bool) -> Monitor:
         else:
             yield Change(Cause.CONTEXT, "the context", "is not the one that was captured in")
 
-    return Monitor([read], changes)
+    return Monitor([contexts.number_reader()], changes)
 
 
 def stream(captured: int, current: Callable[[], int]) -> Monitor:
@@ -83,9 +78,7 @@ def policies(
 ) -> Monitor:
     """A policy that was declared after the capture matters only if it would have refused it."""
     readers: list[Callable[[], object]] = [declared.declarations]
-    if "torch" in sys.modules and any(policy.name == declared.TORCH for policy in captured):
-        from identity.policies import numerics
-
+    if any(policy.name == declared.TORCH for policy in captured):
         readers += numerics.readers()
 
     def changes() -> Iterator[Change]:
@@ -94,7 +87,7 @@ def policies(
             subject, after = f"policy {before.name}", now.get(before.name)
             if after is None:
                 yield Change(Cause.POLICY, subject, "was withdrawn")
-            elif after.digest != before.digest:
+            elif (after.digest or after.fields) != (before.digest or before.fields):
                 fields = "; ".join(map(str, diff(before.settings, after.settings)))
                 yield Change(Cause.POLICY, subject, fields or "is another kind of record")
         try:

@@ -5,22 +5,21 @@ call that lists the contents of many dicts and lists at once.
 """
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from gc import get_referents
 from itertools import chain, compress
 from operator import call, itemgetter
 from typing import Any
 
+import numpy
 import torch
 
+from identity import torch_internals
 from identity.graph.guard import values
-from identity.graph.guard.values import Held
-from identity.graph.guard.watching import Description, Watcher
-from identity.graph.memory.torch_layout import fingerprinter
+from identity.graph.guard.values import Description, Held, Watcher
+from identity.graph.memory.words import gather
 
-_address = torch._C.TensorBase.data_ptr
 _training, _params = itemgetter("training"), itemgetter("params")
-_CONTENTS = itemgetter("_modules"), itemgetter("_parameters"), itemgetter("_buffers")
 
 
 def claims(item: object) -> bool:
@@ -43,13 +42,18 @@ def claim(named: Sequence[tuple[str, Any]]) -> list[Watcher]:
         if optimizers:
             names = {id(p): path for path, p in module.named_parameters(prefix)} | names
     for index, (name, optimizer) in enumerate(optimizers):
-        title = name or "optimizer" + f" {index}" * (len(optimizers) > 1)
+        title = name or (f"optimizer {index}" if len(optimizers) > 1 else "optimizer")
         watchers.append(_Optimizer(title, optimizer, names))
     return watchers
 
 
-def _has_address(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and torch._C._has_storage(value)
+def _addresses(named: Iterator[tuple[str, object]]) -> Description:
+    tensors = torch_internals.tensors()
+    return {
+        name: Held(tensors.address(value))
+        for name, value in named
+        if isinstance(value, torch.Tensor) and tensors.has_storage(value)
+    }
 
 
 class _Module:
@@ -74,25 +78,23 @@ class _Module:
         self._plan(list(modules.values()))
         if root is None:
             return {}
-        description: Description = {
-            name: Held(_address(t)) for name, t in self._tensors(root) if _has_address(t)
-        }
+        description = _addresses(self._tensors(root))
         # One line for `model.eval()`, not one for each of its layers.
-        idle = [path for path, module in modules.items() if module.training != root.training]
+        others = [path for path, module in modules.items() if module.training != root.training]
         mode = "train" if root.training else "eval"
         title = self._prefix or type(root).__name__
-        description[f"{title} mode"] = mode + f" except in {', '.join(idle)}" * bool(idle)
+        description[f"{title} mode"] = f"{mode} except in {', '.join(others)}" if others else mode
         return description
 
     def _plan(self, modules: list[Any]) -> None:
         """Note which modules have anything to read, so that `read` passes over the rest."""
-        # A TorchScript module keeps its parameters in C++, where only `describe` finds them.
-        self._scripted = any(not isinstance(module._parameters, dict) for module in modules)
         self._references = list(map(weakref.ref, modules))
-        states = list(map(vars, modules))
+        states, getters = list(map(vars, modules)), torch_internals.module_dicts()
+        # A TorchScript module keeps its parameters in C++, where only `describe` finds them.
+        self._scripted = any(not isinstance(getters[1](state), dict) for state in states)
         self._moded = ["training" in state for state in states]
-        self._filled = [(get, [bool(get(state)) for state in states]) for get in _CONTENTS]
-        self._fingerprint = fingerprinter(self._held(states))
+        self._filled = [(get, [bool(get(state)) for state in states]) for get in getters]
+        self._placement = _placement_reader(self._held(states))
 
     def _held(self, states: list[Any]) -> list[Any]:
         dicts: list[Any] = []
@@ -105,14 +107,14 @@ class _Module:
             return self.describe()
         states = list(map(vars, map(call, self._references)))
         modes = list(map(_training, compress(states, self._moded)))
-        return modes, self._fingerprint(self._held(states))
+        return modes, self._placement(self._held(states))
 
 
 class _Optimizer:
     def __init__(self, name: str, optimizer: Any, names: dict[int, str]) -> None:
         self._name, self._optimizer = name, weakref.ref(optimizer)
         self._titles = dict(enumerate(names.get(id(p)) for p in _all_parameters(optimizer)))
-        self._fingerprint = fingerprinter([])
+        self._placement = _placement_reader([])
 
     def tensors(self) -> Iterator[tuple[str, object]]:
         if (optimizer := self._optimizer()) is None:
@@ -134,10 +136,8 @@ class _Optimizer:
         optimizer = self._optimizer()
         if optimizer is None:
             return {}
-        self._fingerprint = fingerprinter(_held_by(optimizer))
-        description: Description = {
-            name: Held(_address(value)) for name, value in self.tensors() if _has_address(value)
-        }
+        self._placement = _placement_reader(_held_by(optimizer))
+        description = _addresses(self.tensors())
         for name, value in self._settings(optimizer):
             description.update(values.describe(name, value))
         description[f"{self._name} parameter count"] = len(list(_all_parameters(optimizer)))
@@ -153,7 +153,7 @@ class _Optimizer:
             for key, value in group.items()
             if key not in ("params", "param_names")
         ]
-        return settings, self._fingerprint(_held_by(optimizer))
+        return settings, self._placement(_held_by(optimizer))
 
 
 _PLAIN = frozenset(values.IMMUTABLE)
@@ -171,3 +171,31 @@ def _all_parameters(optimizer: Any) -> Iterator[Any]:
 
 def _held_by(optimizer: Any) -> list[Any]:
     return get_referents(*map(_params, optimizer.param_groups), *optimizer.state.values())
+
+
+def _placement_reader(objects: list[Any]) -> Callable[[list[Any]], object]:
+    """A function of a list that tells which objects it holds, and where its tensors' data is.
+
+    `data_ptr()` takes 75 ns, and reading the word behind it takes 2. The function holds no object.
+    It is safe because each step follows only pointers that the step before found unchanged, in
+    objects that its argument keeps alive.
+    """
+    impl, storage, offset = torch_internals.tensor_offsets()
+    tensors = [item for item in objects if isinstance(item, torch.Tensor)]
+    if not tensors:
+        return _identities
+    impls = map(torch_internals.tensors().impl, tensors)
+    read_impls = gather([id(tensor) + impl for tensor in tensors])
+    read_data = gather([base + at for base in impls for at in (storage, offset)])
+    planned_identities, planned_impls = _identities(objects), read_impls()
+
+    def read(objects: list[Any]) -> object:
+        if _identities(objects) != planned_identities or read_impls() != planned_impls:
+            return object()  # This reading says nothing of the data, so it must equal no other.
+        return planned_identities, planned_impls, read_data()
+
+    return read
+
+
+def _identities(objects: list[Any]) -> bytes:
+    return numpy.fromiter(objects, object, len(objects)).tobytes()

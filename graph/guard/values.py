@@ -4,7 +4,7 @@ import enum
 import types
 from collections import deque
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import attrs
 
@@ -13,6 +13,20 @@ from identity.errors import InputError
 IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, enum.Enum)
 _BY_IDENTITY = (type, types.FunctionType, types.MethodType, types.ModuleType)
 _DEEPEST = 8
+
+
+Description = dict[str, object]
+
+
+class Watcher(Protocol):
+    def tensors(self) -> Iterator[tuple[str, object]]:
+        """The arrays that it holds, under the names that `describe` gives them."""
+
+    def describe(self) -> Description:
+        """All that it holds now, by name; nothing once it is dead, which is no change in itself."""
+
+    def read(self) -> object:
+        """Quick, and equal to the last reading only if the description is."""
 
 
 class Held(NamedTuple):

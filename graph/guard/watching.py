@@ -5,27 +5,15 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from operator import getitem
-from typing import Any, Protocol
+from typing import Any
 
 from identity.errors import InputError
 from identity.graph.guard import values
 from identity.graph.guard.changes import Cause, Change, Monitor, to_memory
-from identity.graph.guard.values import Held
+from identity.graph.guard.values import Description, Held, Watcher
 from identity.graph.memory.allocations import Binding
 
-Description = dict[str, object]
 _ABSENT = object()
-
-
-class Watcher(Protocol):
-    def tensors(self) -> Iterator[tuple[str, object]]:
-        """The arrays that it holds, under the names that `describe` gives them."""
-
-    def describe(self) -> Description:
-        """All that it holds now, by name; nothing once it is dead, which is no change in itself."""
-
-    def read(self) -> object:
-        """Quick, and equal to the last reading only if the description is."""
 
 
 class Watchers(tuple[Watcher, ...]):

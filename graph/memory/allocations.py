@@ -1,19 +1,19 @@
 """One generation of one allocation, and how to learn cheaply that it is over."""
 
 import bisect
-import contextlib
 import ctypes
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache, partial
-from operator import itemgetter
-from typing import Any, NamedTuple
+import gc
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import attrs
 
-from identity.cuda.driver import api, call
-from identity.errors import DriverError
+from identity.cuda.buffers import buffer_at, buffer_reader
+from identity.graph.memory.words import gather, peek
 
-_FEW_WORDS = 8  # NumPy takes longer to start than these take to read one by one
+# Graphs share what is known of the allocators, and any thread may capture.
+lock = threading.RLock()
 
 
 @attrs.frozen(eq=False)
@@ -45,7 +45,8 @@ class Allocation:
         if self.size_word and peek(self.size_word) != self.size:
             return "was resized"
         if self.buffer is not None and (buffer := buffer_at(self.start)) != self.buffer:
-            return "was released" + ", and its address handed out again" * (buffer is not None)
+            reused = buffer is not None
+            return "was released, and its address handed out again" if reused else "was released"
         return None
 
 
@@ -64,10 +65,6 @@ class Binding:
     certain: bool = False
     users: dict[int, str] = attrs.Factory(dict)  # the name of each node, by its place
     addresses: set[int] = attrs.Factory(set)
-
-
-def peek(address: int) -> int:
-    return ctypes.c_uint64.from_address(address).value
 
 
 def flagged(start: int, size: int, kind: str, **more: Any) -> Allocation:
@@ -90,25 +87,7 @@ def readers(allocations: Iterable[Allocation]) -> list[Callable[[], object]]:
     words.discard(0)
     buffers.pop(None, None)
     found = [gather(sorted(words))] if words else []
-    for start in buffers.values():
-        # Not through `call`, which would add two thirds to the cost of each.
-        found.append(partial(api().cuPointerGetAttribute, _buffer_id(), api().CUdeviceptr(start)))
-    return found
-
-
-def gather(addresses: Sequence[int]) -> Callable[[], object]:
-    """Reads scattered words at 2 ns each, as indices into an array that spans them all."""
-    import numpy  # not before: install() may be called before a program sets NumPy's variables
-
-    lowest = min(addresses)
-    indices = (numpy.array(addresses) - lowest) // 8
-    span: Any = (ctypes.c_uint64 * (int(indices.max()) + 1)).from_address(lowest)
-    # Most of the span is not mapped, so what is kept is nothing that would ever print it.
-    array = numpy.frombuffer(span, numpy.uint64)
-    if len(addresses) <= _FEW_WORDS:
-        return partial(itemgetter(*indices.tolist()), array.data)
-    pick = array.__getitem__
-    return lambda: pick(indices).tobytes()
+    return found + list(map(buffer_reader, buffers.values()))
 
 
 class Index:
@@ -141,39 +120,6 @@ class Index:
         return iter(list(self._known.values()))
 
 
-def _buffer_id() -> Any:
-    return api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID
-
-
-def buffer_at(address: int) -> int | None:
-    try:
-        return int(call("cuPointerGetAttribute", _buffer_id(), address))
-    except DriverError:
-        return None
-
-
-class Region(NamedTuple):
-    """An allocation as the driver sees it. A caching allocator cuts one into many."""
-
-    start: int
-    size: int
-    buffer: int
-    host: bool
-
-
-@cache
-def _region_attributes() -> list[Any]:
-    names = ("RANGE_START_ADDR", "RANGE_SIZE", "BUFFER_ID", "MEMORY_TYPE")
-    return [getattr(api().CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}") for name in names]
-
-
-def region_at(address: int) -> Region | None:
-    start, size, buffer, memory = call("cuPointerGetAttributes", 4, _region_attributes(), address)
-    if not buffer:
-        return None
-    host = memory == api().CUmemorytype.CU_MEMORYTYPE_HOST
-    if not host:
-        # In reserved address space, the range above is the reservation and this is the mapping.
-        with contextlib.suppress(DriverError):  # as on a thread that has no context
-            start, size = call("cuMemGetAddressRange", address)
-    return Region(int(start), size, buffer, host)
+def young_objects() -> list[Any]:
+    """The objects that have not reached the collector's oldest generation, which are few."""
+    return gc.get_objects(0) + gc.get_objects(1)

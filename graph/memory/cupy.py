@@ -9,8 +9,8 @@ from typing import Any
 
 import cupy
 
-from identity.graph.memory.allocations import Allocation, Index, Region, end, flagged
-from identity.graph.memory.locator import lock, young_objects
+from identity.cuda.buffers import Region
+from identity.graph.memory.allocations import Allocation, Index, end, flagged, lock, young_objects
 
 _POINTERS = {cupy.cuda.MemoryPointer, cupy.cuda.PinnedMemoryPointer}
 _POOLED = {

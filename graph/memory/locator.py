@@ -1,17 +1,12 @@
 """Finding the allocation behind an address, whoever made it."""
 
 import bisect
-import ctypes
-import gc
 import sys
-import threading
 from collections.abc import Sequence
 from typing import Any
 
-from identity.graph.memory.allocations import OWN, Allocation, Region, region_at
-
-# Graphs share what is known of the allocators, and any thread may capture.
-lock = threading.RLock()
+from identity.cuda.buffers import Region, region_at
+from identity.graph.memory.allocations import OWN, Allocation, lock, young_objects
 
 
 def adapters() -> dict[str, Any]:
@@ -26,10 +21,6 @@ def adapters() -> dict[str, Any]:
 
         found["cupy"] = cupy_memory
     return found
-
-
-def young_objects() -> list[Any]:
-    return gc.get_objects(0) + gc.get_objects(1)
 
 
 def track_young() -> None:
@@ -71,20 +62,3 @@ class Locator:
         kind = "pinned host memory" if region.host else "a driver allocation"
         plain = Allocation(region.start, region.size, kind, buffer=region.buffer)
         return self._plain.setdefault(region, plain)
-
-
-class _Zeros(ctypes.Structure):
-    _fields_ = (("bytes", ctypes.c_char * (128 * 1024)),)
-
-
-_getpid = ctypes.CDLL(None).getpid
-
-
-def scrub_stack() -> None:
-    """Zero this thread's stack below the caller, as conservative garbage collectors do.
-
-    Kernel arguments are built there, and their padding keeps what earlier calls left, such as
-    pointers to tensors that the graph has nothing to do with. Passing a large struct by value, to
-    a function that ignores it, overwrites them.
-    """
-    _getpid(_Zeros())

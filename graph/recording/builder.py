@@ -5,30 +5,39 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import chain, repeat
 
-from identity.cuda.demangling import Type, prototype
-from identity.cuda.nodes import RawChild, RawKernel, RawNode, RawOther, RawTransfer
+from identity.artifacts import Code
+from identity.cuda.demangling import FLOAT_FORMATS, Type, prototype, types_of
+from identity.cuda.nodes import (
+    Dim3,
+    Function,
+    RawChild,
+    RawKernel,
+    RawNode,
+    RawOther,
+    RawTransfer,
+    walk,
+)
+from identity.findings import Finding, Severity
 from identity.graph.launches import (
     NULL,
     POOL,
     UNBOUND,
     Argument,
     Child,
-    Dim3,
     KernelLaunch,
     LaunchSet,
     Node,
     Other,
     Pointer,
     Transfer,
+    brief,
 )
 from identity.graph.memory.allocations import OWN, Allocation, Binding
 from identity.graph.recording.layouts import layout, words
-from identity.policies.routes import Code
-from identity.runtime.registry import Function
+from identity.runtime.kernels import Note
 
 # Where the driver maps memory. Whatever lies outside is a size, a float or two small numbers.
 _LOWEST, _HIGHEST = 1 << 32, 1 << 57
-_FLOATS = {2: "<e", 4: "<f", 8: "<d"}
 
 _NULL, _POOL = Pointer(NULL), Pointer(POOL)
 _plain = lru_cache(maxsize=4096)(Argument)  # the same few come up in most launches
@@ -64,7 +73,7 @@ class Builder:
 
     `locate` gives the allocation that holds an address now. `departed` has those that were freed
     during the capture, by their start, each with the number of nodes that there were by then.
-    `names` are by the address at which a tensor begins.
+    `names` are by the address at which a tensor begins, and `notes` by the handle of a node.
     """
 
     def __init__(
@@ -74,8 +83,10 @@ class Builder:
         names: Mapping[int, str],
         code: Mapping[Function, Code | None],
         departed: Mapping[int, tuple[Allocation, int]],
+        notes: Mapping[int, Note],
     ) -> None:
         self._locate, self._names, self._code, self._departed = locate, names, code, departed
+        self._notes = notes
         self._allocated = [
             n.allocates for n in walk(nodes) if isinstance(n, RawOther) and n.allocates
         ]
@@ -92,16 +103,20 @@ class Builder:
             case RawKernel():
                 name, _, spellings = prototype(raw.function.symbol)
                 self._user = self._user[0] + 1, name
+                types, route = self._notes.get(raw.node) or (
+                    types_of(raw.function.symbol, len(raw.arguments)),
+                    None,
+                )
                 arguments = tuple(
                     self._argument(*argument, kind, spelling, raw.grid)
                     for argument, kind, spelling in zip(
-                        raw.arguments, raw.types, chain(spellings, repeat("")), strict=False
+                        raw.arguments, types, chain(spellings, repeat("")), strict=False
                     )
                 )
                 shape = raw.grid, raw.block, raw.cluster, raw.shared_memory
                 code = self._code.get(raw.function)
                 return KernelLaunch(
-                    name, raw.function.symbol, after, *shape, arguments, code, raw.route
+                    name, raw.function.symbol, after, *shape, arguments, code, route
                 )
             case RawTransfer():
                 name = "memset" if raw.source is None else "copy"
@@ -122,7 +137,7 @@ class Builder:
         if kind is Type.POINTER or kind is Type.POINTERS:
             return Argument(offset, size, None, tuple(map(self._pointer, words(data))))
         if kind is Type.FLOAT:
-            return Argument(offset, size, struct.unpack(_FLOATS[size], data)[0])
+            return Argument(offset, size, struct.unpack(FLOAT_FORMATS[size], data)[0])
         if kind is Type.OPAQUE:
             if size >= 8:
                 self._opaque(data[-offset % 8 :], spelling, grid)
@@ -192,9 +207,23 @@ class Builder:
         binding.addresses.add(address)
 
 
-def walk(nodes: Sequence[RawNode]) -> Iterator[RawKernel | RawTransfer | RawOther]:
-    for _, raw in nodes:
-        if isinstance(raw, RawChild):
-            yield from walk(raw.nodes)
-        else:
-            yield raw
+def blind_spots(builder: Builder) -> Iterator[Finding]:
+    for address, user in builder.unbound.items():
+        yield Finding(
+            "graph-unbound-address",
+            f"{brief(user)} is given {address:#x}, which is in no allocation that the driver knows",
+            remedy="If it is pageable host memory of yours, keep it alive, or pin it.",
+        )
+    for binding in builder.bindings.values():
+        if (allocation := binding.allocation).ownerless:
+            yield Finding(
+                "graph-ownerless-memory",
+                f"{brief(next(iter(binding.users.values())))} uses {allocation.size} bytes at "
+                f"{allocation.start:#x} that no Python object holds; C++ can free them unseen",
+                severity=Severity.INFO,
+            )
+    for node in builder.launches.walk():
+        if isinstance(node, Other) and node.opaque:
+            yield Finding(
+                "graph-opaque-node", f"the {node.name} node cannot be seen into, so is not guarded"
+            )

@@ -8,8 +8,9 @@ import attrs
 
 from identity.cuda import cupti
 from identity.cuda.demangling import prototype
+from identity.cuda.nodes import Dim3
 from identity.errors import CaptureError
-from identity.graph.launches import Dim3, LaunchSet, brief
+from identity.graph.launches import LaunchSet, brief
 
 _SHOWN = 10
 

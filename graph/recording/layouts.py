@@ -9,7 +9,7 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from identity.graph.launches import Dim3
+from identity.cuda.nodes import Dim3
 
 _TENSOR_LIST = re.compile(
     r"(?P<fused>FusedOptimizer)?TensorList(?:ScalarList)?Metadata"

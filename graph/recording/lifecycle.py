@@ -1,60 +1,36 @@
-"""One capture, from just before it begins to its guard. Any framework's capture can drive it:
+"""One capture, from just before it begins to its guard. Any framework's capture can drive it.
 
-recording = Recording(stream, options)    # before the capture begins
-recording.read()                          # just before it ends, while the graph can be seen
-guard = recording.guard()                 # after it has ended
+Make a Recording before the capture begins. Call `read` just before it ends, while the graph can
+still be seen through its stream, and `guard` after it has ended. `capturing` does so in order.
 """
 
 import contextlib
 import gc
-import os
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import product
 
-import attrs
-
-from identity.cuda import device, nodes
-from identity.errors import CaptureError, InputError
-from identity.findings import Finding, Severity
-from identity.graph.guard import monitors, watching
-from identity.graph.guard.guard import Guard, OnStale
-from identity.graph.launches import LaunchSet, Other, brief
-from identity.graph.memory import locator
+from identity.cuda import device, graphs
+from identity.cuda.nodes import RawKernel, RawNode, walk
+from identity.cuda.streams import capture_info
+from identity.errors import CaptureError
+from identity.graph.guard import monitors
+from identity.graph.guard.changes import Monitor
+from identity.graph.guard.guard import Guard
+from identity.graph.guard.guarded import keeping_graphs
+from identity.graph.memory import allocations, locator
 from identity.graph.memory.allocations import Allocation
 from identity.graph.recording import variables
-from identity.graph.recording.builder import Builder, walk
-from identity.graph.recording.eager import Manifest, require_match
+from identity.graph.recording.builder import Builder, blind_spots
+from identity.graph.recording.eager import require_match
+from identity.graph.recording.options import Options
+from identity.graph.recording.stack import scrub_stack
 from identity.policies import declared
-from identity.runtime import modules, registry
-from identity.runtime.kernels import Notebook, capture_info
-
-
-def _on_stale(given: OnStale) -> OnStale:
-    if given not in ("raise", "warn") and not callable(given):
-        raise InputError(f'on_stale is "raise", "warn" or a function, not {given!r}')
-    return given
-
-
-def _expected(given: object) -> Manifest | LaunchSet | None:
-    if isinstance(given, str | os.PathLike):
-        return LaunchSet.load(given)
-    if not isinstance(given, Manifest | LaunchSet | None):
-        raise InputError(f"expect is a manifest, a launch set or a path, not {given!r:.60}")
-    return given
-
-
-@attrs.frozen
-class Options:
-    """The keywords that every `capture` takes. Raises InputError if one cannot be used."""
-
-    watch: watching.Watchers = attrs.field(default=None, converter=watching.watchers)
-    on_stale: OnStale = attrs.field(default="raise", converter=_on_stale)
-    expect: Manifest | LaunchSet | None = attrs.field(default=None, converter=_expected)
-    pin_stream: bool = False
-    policies: bool = True  # whether a change of policy makes the graph stale
+from identity.runtime import registry
+from identity.runtime.kernels import NoteTaker
+from identity.runtime.registry import Loader
 
 
 @contextlib.contextmanager
@@ -80,19 +56,19 @@ class Recording:
         self._names: dict[int, str] = {}
         self._departed: dict[int, tuple[Allocation, int]] = {}
         self._ties: dict[Allocation, object] = {}
-        self._nodes: list[nodes.RawNode] | None = None
+        self._nodes: list[RawNode] | None = None
         self._place = variables.place()
         locator.track_young()
-        self._survey()
-        self._notebook = Notebook()
-        locator.scrub_stack()
+        self._name_arrays()
+        self._note_taker = NoteTaker()
+        scrub_stack()
 
-    def _survey(self) -> None:
+    def _name_arrays(self) -> None:
         adapters = locator.adapters().values()
         named: dict[int, tuple[str, object]] = {}
         for pair in variables.named(self._options.watch):
             named.setdefault(id(pair[1]), pair)
-        with locator.lock:
+        with allocations.lock:
             for adapter, (name, value) in product(adapters, named.values()):
                 if tracked := adapter.track(value):
                     address, allocation, owner = tracked
@@ -102,7 +78,7 @@ class Recording:
 
     def read(self) -> None:
         """Raises CaptureError if the stream's capture has been broken."""
-        self._notebook.close()
+        self._note_taker.close()
         self._ties.clear()
         graph = capture_info(self._stream).graph
         if graph is None:
@@ -110,7 +86,7 @@ class Recording:
                 f"the capture ({self._place}) was broken by a call that cannot be captured, such "
                 "as one that waits for the device"
             )
-        self._nodes = nodes.read(graph, self._notebook.notes)
+        self._nodes = graphs.read(graph)
 
     @property
     def empty(self) -> bool:
@@ -130,16 +106,23 @@ class Recording:
             raise CaptureError(
                 f"the capture ({self._place}) is empty: nothing was launched on its stream"
             )
-        launched = Counter(n.function for n in walk(self._nodes) if isinstance(n, nodes.RawKernel))
-        loaded = {module.handle: module for module in modules.modules()}
-        ours = {(loaded[f.module], f.symbol): n for f, n in launched.items() if f.module in loaded}
-        identities = registry.identify([f for f in launched if f.module not in loaded])
-        identities |= {
-            f: loaded[f.module].artifact.identity for f in launched if f.module in loaded
+        launched = Counter(n.function for n in walk(self._nodes) if isinstance(n, RawKernel))
+        code = registry.identify(list(launched))
+        ours = {
+            (loaded.owner, function.symbol): count
+            for function, count in launched.items()
+            if (loaded := registry.get(function.module, Loader.IDENTITY))
         }
         new_locator = partial(locator.Locator, pools, owned)
-        with locator.lock:
-            builder = Builder(self._nodes, new_locator(), self._names, identities, self._departed)
+        with allocations.lock:
+            builder = Builder(
+                self._nodes,
+                new_locator(),
+                self._names,
+                code,
+                self._departed,
+                self._note_taker.notes,
+            )
         launches, ordinal = builder.launches, device.current_ordinal()
         declared.admit(monitors.candidates(launches), ordinal)
         if self._options.expect is not None:
@@ -147,7 +130,9 @@ class Recording:
         policies = declared.live(ordinal)
         checks = [monitors.context(selects_device=bool(pools)), monitors.code(ours)]
         if any(allocation.ownerless for allocation in builder.bindings):
-            checks.append(locator.adapters()["torch"].OWNERLESS)
+            from identity.graph.memory import torch_blocks
+
+            checks.append(Monitor([torch_blocks.epoch], torch_blocks.catch_up))
         if self._options.policies:
             checks.append(monitors.policies(policies, launches, ordinal))
         if self._options.pin_stream:
@@ -165,30 +150,40 @@ class Recording:
         )
 
 
+@contextlib.contextmanager
+def capturing(
+    recording: Recording,
+    *,
+    begin: Callable[[], None],
+    end: Callable[[], None],
+    finish: Callable[[], None],
+    discard: Callable[[], None],
+) -> Iterator[None]:
+    """Run the block as a capture, which is ended whatever happens, so that the next one works.
+
+    `begin` and `end` raise CaptureError. `finish` makes the guard. `discard` is called if anything
+    fails after the capture has begun.
+    """
+    with keeping_graphs(), contextlib.ExitStack() as stack:
+        begin()
+        try:
+            try:
+                yield
+                stack.enter_context(without_collections())
+                recording.read()
+            except BaseException:
+                with contextlib.suppress(CaptureError):  # The first error is the one to report.
+                    end()
+                raise
+            end()
+            finish()
+        except BaseException:
+            discard()
+            raise
+
+
 def _note_departure(
     departed: dict[int, tuple[Allocation, int]], stream: int, allocation: Allocation, _: object
 ) -> None:
     if graph := capture_info(stream).graph:
-        departed[allocation.start] = allocation, nodes.count(graph)
-
-
-def blind_spots(builder: Builder) -> Iterator[Finding]:
-    for address, user in builder.unbound.items():
-        yield Finding(
-            "graph-unbound-address",
-            f"{brief(user)} is given {address:#x}, which is in no allocation that the driver knows",
-            remedy="If it is pageable host memory of yours, keep it alive, or pin it.",
-        )
-    for binding in builder.bindings.values():
-        if (allocation := binding.allocation).ownerless:
-            yield Finding(
-                "graph-ownerless-memory",
-                f"{brief(next(iter(binding.users.values())))} uses {allocation.size} bytes at "
-                f"{allocation.start:#x} that no Python object holds; C++ can free them unseen",
-                severity=Severity.INFO,
-            )
-    for node in builder.launches.walk():
-        if isinstance(node, Other) and node.opaque:
-            yield Finding(
-                "graph-opaque-node", f"the {node.name} node cannot be seen into, so is not guarded"
-            )
+        departed[allocation.start] = allocation, graphs.count(graph)

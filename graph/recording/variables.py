@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from types import FrameType
 
-from identity.graph.guard.watching import Watcher
+from identity.graph.guard.values import Watcher
 
 _NOT_THE_USERS = ("identity", "torch", "contextlib")
 _FRAMES = 3

@@ -6,8 +6,8 @@ import math
 import struct
 from typing import NamedTuple
 
+from identity.cuda.images import Shape
 from identity.errors import IdentityError
-from identity.verify.known_answers import Shape
 
 GIB = 1 << 30
 RAM_BYTES = 4 * GIB

@@ -13,6 +13,7 @@ from identity.cli.outputs import check_outputs, spare_other_files
 from identity.cli.terminal import print_json, say
 from identity.cli.views import layout, page
 from identity.cli.views.text import heading, show_differences, show_rows
+from identity.cuda.cubins import MAGIC
 from identity.errors import InputError
 
 
@@ -34,7 +35,7 @@ def command(files: tuple[Path, ...], as_json: bool, html: Path | None) -> None:
         contents[f"{path} ({position})" if str(path) in contents else str(path)] = (
             document.contents(path)
         )
-    binaries = sum(data.startswith(cubins.MAGIC) for data in contents.values())
+    binaries = sum(data.startswith(MAGIC) for data in contents.values())
     if binaries and not binaries == len(files) == 2:
         raise InputError("a cubin can be compared only with one other cubin")
     same = (_cubins if binaries else _reports)(contents, as_json, html)

@@ -10,9 +10,10 @@ from ctypes import POINTER, c_size_t, c_uint32, c_void_p
 from functools import cache
 from typing import Any
 
-from identity.cuda.driver import call
+from identity import torch_internals
+from identity.cuda import contexts
+from identity.cuda.nodes import Dim3
 from identity.errors import CaptureError
-from identity.graph.launches import Dim3
 
 _CONCURRENT_KERNEL, _FORCED = 10, 1
 _BUFFER_SIZE = 1 << 20
@@ -61,8 +62,8 @@ def _call(name: str, *arguments: Any) -> None:
 @contextlib.contextmanager
 def kernels() -> Iterator[list[tuple[str, Dim3, Dim3]]]:
     """A list that, after the block, has the symbol, grid and block of each kernel it launched."""
-    torch = sys.modules.get("torch")
-    if (torch and torch.autograd._profiler_enabled()) or not _in_use.acquire(blocking=False):
+    profiling = "torch" in sys.modules and torch_internals.profiler_enabled()()
+    if profiling or not _in_use.acquire(blocking=False):
         raise CaptureError("an eager run cannot be recorded inside another, or inside a profiler")
     found: list[tuple[str, Dim3, Dim3]] = []
     try:
@@ -70,7 +71,7 @@ def kernels() -> Iterator[list[tuple[str, Dim3, Dim3]]]:
         _call("cuptiActivityEnable", _CONCURRENT_KERNEL)
         try:
             yield found
-            call("cuCtxSynchronize")  # a kernel has its record only when it has finished
+            contexts.wait()  # A kernel has its record only when it has finished.
         finally:
             _call("cuptiActivityDisable", _CONCURRENT_KERNEL)
             _call("cuptiActivityFlushAll", _FORCED)

@@ -22,6 +22,8 @@ class Prototype(NamedTuple):
     spellings: tuple[str, ...] = ()  # each parameter's type, as C++ writes it
 
 
+FLOAT_FORMATS = {2: "<e", 4: "<f", 8: "<d"}  # for `struct`, by the size of a parameter
+
 _SCALARS = {
     **dict.fromkeys(("char", "signed char", "short", "int", "long", "long long"), Type.INT),
     **{f"unsigned {name}": Type.UNSIGNED for name in ("char", "short", "int", "long", "long long")},
@@ -77,3 +79,9 @@ def _demangle(symbol: str) -> str:
         return ctypes.string_at(text).decode()
     finally:
         _cxx().free(text)
+
+
+def types_of(symbol: str, count: int) -> tuple[Type, ...]:
+    """The types of a kernel's `count` parameters; opaque ones if the symbol does not say."""
+    declared = prototype(symbol).parameters
+    return declared if declared and len(declared) == count else (Type.OPAQUE,) * count

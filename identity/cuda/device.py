@@ -47,6 +47,15 @@ def devices() -> tuple[Device, ...]:
     return tuple(describe(ordinal) for ordinal in range(call("cuDeviceGetCount")))
 
 
+def is_initialised() -> bool:
+    """Whether this process has initialised the driver. Asking loads libcuda."""
+    try:
+        call("cuDeviceGetCount")
+    except DriverError:
+        return False
+    return True
+
+
 def current_ordinal() -> int:
     """The device of this thread's context, or else the first. Raises DriverError without one."""
     call("cuInit", 0)

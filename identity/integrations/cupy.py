@@ -21,7 +21,6 @@ from identity.cache.local import store as stores
 from identity.errors import CompileError, InputError, ToolchainError, warn
 from identity.integrations import cupy_modules
 from identity.patching import Unrecognised, replace, wrap
-from identity.runtime import registry
 from identity.toolchain.discovery import Found
 from identity.toolchain.nvrtc import Nvrtc
 from identity.toolchain.options import take
@@ -48,8 +47,6 @@ def attach(cupy: Any, undo: ExitStack) -> None:
     wrap(undo, compiler, "_compile_module_with_cache", _compile_module, "source", "options")
     wrap(undo, compiler._NVRTCProgram, "compile", _compile, "self", "options", "log_stream")
     cupy_modules.attach(cupy, undo)
-    registry.identifiers.insert(0, cupy_modules.identify)
-    undo.callback(registry.identifiers.remove, cupy_modules.identify)
 
 
 def _compile_module(
@@ -66,7 +63,7 @@ def _compile_module(
     finally:
         _thread.made = None
     if made and not isinstance(module, bytes):  # LTO-IR is not loaded
-        cupy_modules.note(module, made[0], _own_folders())
+        cupy_modules.register(module, made[0], _own_folders())
     return module
 
 

@@ -6,23 +6,23 @@ its own, since a module holds state, such as a `__constant__` table that the pro
 
 import gc
 import threading
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from identity.artifacts import ArtifactIdentity
 from identity.cache import Artifact
 from identity.cache.local.witness import Witness, witness
 from identity.errors import warn
 from identity.headers.manifest import Manifest, Reader
 from identity.patching import Unrecognised, replace, wrap
-from identity.runtime.registry import Function
+from identity.runtime import registry
+from identity.runtime.registry import Loaded, Loader
 
 
-class _Loaded:
+class _Module:
     def __init__(self, module: Any, artifact: Artifact, installed: Container[str]) -> None:
-        self.module = module  # held, so that the driver gives its handle to no other
+        self.module = module
         self.artifact = artifact
         assert artifact.inputs
         manifest = artifact.inputs.manifest
@@ -51,7 +51,6 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_loaded: dict[int, _Loaded] = {}  # by CUmodule
 _newest: dict[Any, Any] = {}  # for a module or function that CuPy remembers: what has replaced it
 
 
@@ -66,21 +65,13 @@ def attach(cupy: Any, undo: ExitStack) -> None:
             raise Unrecognised(f"{name} is not memoised")
         wrap(undo, owner, name, partial(_current, may_change))
     replace(undo, cupy, "RawModule", _pinning(plain))
-    undo.callback(_loaded.clear)
+    undo.callback(registry.forget, Loader.CUPY)
     undo.callback(_newest.clear)
 
 
-def note(module: Any, artifact: Artifact, installed: Container[str]) -> None:
-    _loaded[module.ptr] = _Loaded(module, artifact, installed)
-
-
-def identify(functions: Sequence[Function]) -> dict[Function, ArtifactIdentity]:
-    return {f: _loaded[f.module].artifact.identity for f in functions if f.module in _loaded}
-
-
-def artifacts() -> list[Artifact]:
-    """Each once, on however many devices it is loaded."""
-    return list({held.artifact.identity: held.artifact for held in list(_loaded.values())}.values())
+def register(module: Any, artifact: Artifact, installed: Container[str]) -> None:
+    owner = _Module(module, artifact, installed)
+    registry.add(module.ptr, Loaded(Loader.CUPY, artifact.identity, artifact, owner))
 
 
 def _current(
@@ -91,8 +82,8 @@ def _current(
         return _thread.pinned
     first = memoised(*arguments, **keywords)
     newest = _newest.get(first, first)
-    loaded = _loaded.get(getattr(newest, "module", newest).ptr)
-    if loaded and not loaded.is_current() and (not may_change or may_change(arguments[0])):
+    loaded = registry.get(getattr(newest, "module", newest).ptr, Loader.CUPY)
+    if loaded and not loaded.owner.is_current() and (not may_change or may_change(arguments[0])):
         newest = _newest[first] = memoised.__wrapped__(*arguments, **keywords)
     return newest
 

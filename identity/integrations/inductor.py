@@ -1,45 +1,29 @@
 """torch.compile: a code identity for its kernels, and no alarm for what it checks itself."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
-from identity.integrations.cubins import Loaded
-from identity.patching import wrap
+from identity import torch_internals
+from identity.integrations.triton import register
+from identity.runtime import registry
+from identity.runtime.registry import Loader
 
 
 def attach_launcher(launcher: Any, undo: ExitStack) -> None:
-    """The static launcher loads Triton's cubins behind Triton's back."""
-    loaded = Loaded(undo)
-
-    def function_on(kernel: Any, device: int) -> int | None:
-        # From 2.14 on, a kernel may have one for each device.
-        handle: int | None = kernel.function or getattr(kernel, "functions", {}).get(device)
-        return handle
-
-    def load_kernel(original: Callable[..., None], kernel: Any, device: int) -> None:
-        path, before = kernel.cubin_path, function_on(kernel, device)  # loading forgets the path
-        original(kernel, device)
-        if not before and (handle := function_on(kernel, device)):
-            loaded.note(handle, kernel.name, path)
-
-    wrap(
-        undo, launcher.StaticallyLaunchedTritonKernel, "load_kernel", load_kernel, "self", "device"
-    )
+    """The static launcher loads Triton's cubins without calling Triton's hooks."""
+    undo.callback(registry.forget, Loader.INDUCTOR)
+    torch_internals.hook_inductor_loads(launcher, undo, partial(register, Loader.INDUCTOR))
 
 
 def attach_graphs(trees: Any, undo: ExitStack) -> None:
-    wrap(undo, trees.CUDAGraphNode, "_record", _record, "self", "model", "inputs")
+    torch_internals.hook_inductor_captures(trees, undo, _exempt_static_inputs)
 
 
-def _record(original: Callable[..., Any], node: Any, model: Any, inputs: list[Any]) -> Any:
+def _exempt_static_inputs(graph: Any, starts: set[int]) -> None:
     """Inductor replays a graph only if its static inputs, such as weights, are where they were.
 
     They need not be the same tensors: a new key-value cache often lands on the last one's address.
     """
-    static = map(inputs.__getitem__, node.static_input_idxs)  # some are sizes or generators
-    starts = {x.untyped_storage().data_ptr() for x in static if hasattr(x, "untyped_storage")}
-    outputs = original(node, model, inputs)
-    if guard := getattr(node.graph, "guard", None):
+    if guard := getattr(graph, "guard", None):
         guard.exempt(starts)
-    return outputs

@@ -4,23 +4,24 @@ An integration is a function that is given a framework's module, once the progra
 and a stack on which it leaves the undoing of whatever it changes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from identity.artifacts import Code
 from identity.errors import warn
-from identity.integrations import library_kernels
 from identity.integrations.imports import ImportHook
+from identity.patching import replace
+from identity.runtime import registry
+from identity.torch_internals import INDUCTOR_GRAPHS, INDUCTOR_LAUNCHER
 
 if TYPE_CHECKING:
     from identity.graph.guard.guard import OnStale
 
 
-_INDUCTOR_GRAPHS = "torch._inductor.cudagraph_trees"
-_INDUCTOR_LAUNCHER = "torch._inductor.runtime.static_triton_launcher"
-_FRAMEWORKS = ("cupy", "torch", _INDUCTOR_GRAPHS, _INDUCTOR_LAUNCHER, "triton")
+_FRAMEWORKS = ("cupy", "torch", INDUCTOR_GRAPHS, INDUCTOR_LAUNCHER, "triton")
 
 options: dict[str, Any] = {}  # for the captures to come
 _undo = ExitStack()
@@ -39,7 +40,7 @@ def install(
     global _installed
     keywords: dict[str, Any] = {"watch": watch, "on_stale": on_stale, "policies": policies}
     if given := {name: value for name, value in keywords.items() if value is not None}:
-        from identity.graph.recording.lifecycle import Options
+        from identity.graph.recording.options import Options
 
         checked = Options(**given)  # whose watchers, unlike `watch`, keep no model alive
         options.update({name: getattr(checked, name) for name in given})
@@ -48,7 +49,7 @@ def install(
         imports = ImportHook(dict.fromkeys(_FRAMEWORKS, _attach))
         _undo.callback(imports.stop)
         imports.start()
-        library_kernels.attach(_undo)
+        _attach_libraries()
 
 
 def uninstall() -> None:
@@ -69,6 +70,20 @@ def _attach(module: ModuleType) -> None:
         warn(f"{module.__name__} {version} is not recognised, and is left alone: {error}")
 
 
+def _attach_libraries() -> None:
+    @cache
+    def searcher() -> Callable[[Sequence[str]], Mapping[str, Code | None]]:
+        # These imports wait for the first capture. One store is kept, so that a library is hashed
+        # only once even with the cache off.
+        from identity.cache.local.store import for_compiling
+        from identity.integrations.library_kernels import homes
+
+        return partial(homes, store=for_compiling())
+
+    replace(_undo, registry, "search", lambda symbols: searcher()(symbols))
+    _undo.callback(registry.forget, registry.Loader.LIBRARY)
+
+
 def _integration(name: str) -> Callable[[ModuleType, ExitStack], None]:
     """Each is imported only now, since some of them import their framework."""
     if name == "cupy":
@@ -85,4 +100,4 @@ def _integration(name: str) -> Callable[[ModuleType, ExitStack], None]:
         return triton.attach
     from identity.integrations import inductor
 
-    return inductor.attach_graphs if name == _INDUCTOR_GRAPHS else inductor.attach_launcher
+    return inductor.attach_graphs if name == INDUCTOR_GRAPHS else inductor.attach_launcher

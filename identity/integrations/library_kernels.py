@@ -7,38 +7,20 @@ library with device code that has that name among its strings. If none or severa
 import mmap
 import os
 import re
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 
 from identity import libraries
-from identity.cache.local import store as stores
 from identity.cache.local.entries import EntryType, slot
 from identity.cache.local.store import Store
 from identity.files import Stamp, stamp
 from identity.libraries import Binary, Mapped
-from identity.runtime import registry
-from identity.runtime.registry import Function
 
 _LIBRARY = re.compile(r"\.so(\.[\d.]+)?$")
 # A kernel that was compiled at run time may well be called "scale" or "_Z3addPf", as may any other.
 _SHORTEST_NAME = 24
 _NVJET, _CUBLASLT = "nvjet_", "libcublasLt"  # it keeps these kernels, and their names, compressed
-
-
-def attach(undo: ExitStack) -> None:
-    known: dict[Function, Binary | None] = {}
-    store = cache(stores.for_compiling)  # with the cache off, it still hashes a library only once
-
-    def identify(functions: Sequence[Function]) -> Mapping[Function, Binary | None]:
-        if new := [function for function in functions if function not in known]:
-            with suppress(OSError):  # a library is being replaced
-                found = homes([function.symbol for function in new], store())
-                known.update({function: found[function.symbol] for function in new})
-        return known
-
-    registry.identifiers.append(identify)  # last: the frameworks know, where this infers
-    undo.callback(registry.identifiers.remove, identify)
 
 
 def homes(symbols: Sequence[str], store: Store) -> dict[str, Binary | None]:
@@ -71,9 +53,13 @@ def _search(files: Sequence[tuple[str, Stamp]], symbols: Sequence[str]) -> dict[
         with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
             for symbol, found in holders.items():
                 if symbol.startswith(_NVJET):
-                    found += [path] * (_name(path) == _CUBLASLT)
-                elif len(symbol) >= _SHORTEST_NAME:
-                    found += [path] * (data.find(symbol.encode() + b"\0", *strings) >= 0)
+                    if _name(path) == _CUBLASLT:
+                        found.append(path)
+                elif (
+                    len(symbol) >= _SHORTEST_NAME
+                    and data.find(symbol.encode() + b"\0", *strings) >= 0
+                ):
+                    found.append(path)
     return holders
 
 

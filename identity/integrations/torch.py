@@ -5,17 +5,21 @@ and the one for a capture's end runs when its graph can no longer be seen throug
 """
 
 import gc
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
+from identity import torch_internals
 from identity.errors import CaptureError, PolicyError, warn
 from identity.graph import torch as guarded
-from identity.graph.memory import locator
+from identity.graph.guard.guard import Guard, live
+from identity.graph.memory import allocations, torch_blocks
 from identity.graph.memory import torch as torch_memory
 from identity.graph.recording import variables
-from identity.graph.recording.lifecycle import Options, Recording, without_collections
+from identity.graph.recording.lifecycle import Recording, without_collections
+from identity.graph.recording.options import Options
 from identity.patching import Unrecognised, wrap
 
 _OLDEST = (2, 11)
@@ -23,6 +27,8 @@ _OLDEST = (2, 11)
 Method = Callable[..., Any]
 # Told only once the capture has ended, since the program may have made warnings errors.
 _Failure = str
+
+_ours: weakref.WeakSet[Guard] = weakref.WeakSet()  # the guards that `install` made
 
 
 def attach(options: dict[str, Any], torch: Any, undo: ExitStack) -> None:
@@ -39,16 +45,16 @@ def attach(options: dict[str, Any], torch: Any, undo: ExitStack) -> None:
     }
     for name, around in methods.items():
         wrap(undo, cls, name, around)
-        _hide_from_dynamo(torch, getattr(cls, name))
+        torch_internals.hide_from_dynamo()(getattr(cls, name))
     wrap(undo, gc, "freeze", partial(_freeze, torch))
+    undo.callback(_unhook_frees)
 
 
-def _hide_from_dynamo(torch: Any, function: Any) -> None:
-    """As torch.compiler.disable does, but without the second that importing Dynamo takes."""
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    function._torchdynamo_disable = True
+def _unhook_frees() -> None:
+    """A graph from `capture` is still checked after `uninstall`, so it keeps the hooks it needs."""
+    checked = [guard for guard in live() if guard not in _ours]
+    if not any(binding.allocation.ownerless for guard in checked for binding in guard.bindings):
+        torch_blocks.unhook()
 
 
 def _capture_begin(
@@ -82,6 +88,7 @@ def _capture_end(original: Method, graph: Any) -> None:
         if isinstance(recording, Recording) and not recording.empty:
             graph.guard = guarded.finish(recording, graph)
             graph._before_replay = graph.guard.before_replay
+            _ours.add(graph.guard)
     except PolicyError as refusal:
         # Raised from here, it would leave torch.cuda.graph on the capture stream.
         graph._before_replay = partial(_refuse, str(refusal))
@@ -116,7 +123,7 @@ def _warn_unrecorded() -> None:
 
 def _reset(original: Method, graph: Any) -> None:
     original(graph)
-    torch_memory.graph_ended()
+    torch_blocks.graph_ended()
     _forget(graph)
     graph._before_replay = None
 
@@ -124,7 +131,7 @@ def _reset(original: Method, graph: Any) -> None:
 def _freeze(torch: Any, original: Method) -> None:
     """Servers freeze the collector before they capture, which hides their tensors from a search."""
     if torch.cuda.is_initialized():
-        with locator.lock, suppress(CaptureError):  # each capture will report that
+        with allocations.lock, suppress(CaptureError):  # each capture will report that
             torch_memory.track_all(gc.get_objects())
     original()
 

@@ -6,20 +6,22 @@ import threading
 from typing import Any, NamedTuple
 
 from identity.artifacts import Kind, Origin
-from identity.cache.artifact import Artifact
-from identity.cuda import device
+from identity.cuda import buffers, contexts, device
 from identity.cuda.demangling import prototype
-from identity.cuda.driver import call
+from identity.cuda.images import Image
 from identity.errors import DriverError, InputError
 from identity.policies.declared import admit
 from identity.policies.routes import Candidate
-from identity.runtime.kernels import Kernel, current_stream
+from identity.runtime import registry
+from identity.runtime.arguments import current_stream
+from identity.runtime.kernels import Kernel
+from identity.runtime.registry import Loadable, Loaded, Loader
 
 log = logging.getLogger("identity.cache")
 
 OLDEST_DRIVER = (12, 4)  # the first that describes a kernel's parameters
 
-_NO_BINARY_FOR_GPU, _UNSUPPORTED_PTX_VERSION, _NOT_FOUND = 209, 222, 500
+_NO_BINARY_FOR_GPU, _UNSUPPORTED_PTX_VERSION = 209, 222
 # INVALID_IMAGE, INVALID_PTX and INVALID_SOURCE too. Out of memory is no fault of the image.
 _REJECTED = {200, 218, 300, _NO_BINARY_FOR_GPU, _UNSUPPORTED_PTX_VERSION}
 
@@ -36,36 +38,21 @@ class Global(NamedTuple):
         raw = memoryview(data).tobytes()
         if len(raw) > self.size:
             raise InputError(f"{self.name} holds {self.size} bytes, not {len(raw)}")
-        stream = current_stream()
-        # Asked first: under capture this fails, where the copy would bake in a dead address.
-        call("cuStreamSynchronize", stream)
-        call("cuMemcpyHtoDAsync", self.address, raw, len(raw), stream)
-        call("cuStreamSynchronize", stream)
+        buffers.write(self.address, raw, current_stream())
 
     def read(self) -> bytes:
-        raw, stream = bytearray(self.size), current_stream()
-        call("cuStreamSynchronize", stream)
-        call("cuMemcpyDtoH", raw, self.address, self.size)
-        return bytes(raw)
+        return buffers.read(self.address, self.size, current_stream())
 
 
 class Module:
     """An artifact's kernels and globals. It stays loaded until `unload`, whoever still holds it."""
 
-    def __init__(self, artifact: Artifact, context: int) -> None:
+    def __init__(self, artifact: Loadable, context: int) -> None:
         self.artifact = artifact
         self.context = context
-        self._library = call("cuLibraryLoadData", artifact.data, [], [], 0, [], [], 0)
-        try:
-            # Loading is lazy: only this makes the driver look at the image.
-            self.handle = int(call("cuLibraryGetModule", self._library))
-            count = call("cuLibraryGetKernelCount", self._library)
-            handles = call("cuLibraryEnumerateKernels", count, self._library) if count else ()
-            kernels = [Kernel(self, handle) for handle in handles]
-        except DriverError:
-            call("cuLibraryUnload", self._library)
-            raise
-        self.kernels = {kernel.symbol: kernel for kernel in kernels}
+        self._image = Image(artifact.data)
+        self.handle = self._image.handle
+        self.kernels = {each.symbol: Kernel(self, each) for each in self._image.entry_points}
         self.loaded = True
 
     def __getitem__(self, name: str) -> Kernel:
@@ -89,29 +76,26 @@ class Module:
         self.require_loaded()
         symbols = self.artifact.symbols
         symbol = symbols.get(name) or symbols.get(f"&{name}") or name
-        try:
-            address, size = call("cuLibraryGetGlobal", self._library, symbol.encode())
-        except DriverError as error:
-            if error.code != _NOT_FOUND:
-                raise
+        if (found := self._image.variable(symbol)) is None:
             raise InputError(
                 f"{self.artifact.name} has no variable {name!r}; "
                 f'list one in a namespace in `names`, as "&{name}"'
-            ) from None
-        return Global(name, int(address), size)
+            )
+        return Global(name, *found)
 
     def unload(self) -> None:
         """Wait for the device, and free the code. A graph that holds these kernels goes stale."""
         global _revision
         with _lock:
             if self.loaded:
-                call("cuCtxSynchronize")
+                contexts.wait()
                 self.loaded = False
                 for table in (_modules, _current):
                     for key in [key for key, module in table.items() if module is self]:
                         del table[key]
                 _revision += 1
-                call("cuLibraryUnload", self._library)
+                registry.remove(self.handle)
+                self._image.unload()
 
     def require_loaded(self) -> None:
         if not self.loaded:
@@ -122,12 +106,12 @@ class Module:
 
 
 _lock = threading.RLock()
-_modules: dict[tuple[object, ...], Module] = {}
+_modules: dict[tuple[object, ...], Module] = {}  # by `_key`, so that nothing is loaded twice
 _current: dict[tuple[object, ...], Module] = {}  # by `_slot`: the module that was loaded last
 _revision = 0
 
 
-def load(artifact: Artifact) -> Module:
+def load(artifact: Loadable) -> Module:
     """The artifact's module in the current context, or else in the first device's primary one.
 
     Raises PolicyError if a policy refuses it, and DriverError if the driver does.
@@ -142,18 +126,14 @@ def load(artifact: Artifact) -> Module:
         if key not in _modules:
             module = _load_or_rebuild(artifact, context)
             _modules[key] = _modules[_key(module.artifact, context)] = module
+            code = module.artifact.identity
+            registry.add(module.handle, Loaded(Loader.IDENTITY, code, module.artifact, module))
         module = _modules[key]
         for symbol in module.kernels:
             if _current.get(slot := _slot(module, symbol)) is not module:
                 _current[slot] = module
                 _revision += 1
     return module
-
-
-def modules() -> tuple[Module, ...]:
-    """Every module that is loaded."""
-    with _lock:
-        return tuple(dict.fromkeys(_modules.values()))
 
 
 def current(module: Module, symbol: str) -> Module | None:
@@ -166,21 +146,20 @@ def revision() -> int:
     return _revision
 
 
-def _key(artifact: Artifact, context: int) -> tuple[object, ...]:
-    return context, artifact.name, artifact.key, artifact.digest
+def _key(artifact: Loadable, context: int) -> tuple[object, ...]:
+    return context, artifact.name, artifact.identity
 
 
 def _slot(module: Module, symbol: str) -> tuple[object, ...]:
     # Other options make a variant, such as another tile size, that lives beside the first.
-    inputs = module.artifact.inputs
-    return module.context, module.artifact.name, inputs and inputs.request.options, symbol
+    return module.context, module.artifact.name, module.artifact.options, symbol
 
 
 def _context() -> int:
-    """The number of the current context, which no later context has, even at the same handle."""
+    """The number of the context to load into. Raises DriverError that says what is missing."""
     try:
         version = device.driver_api()
-        ordinal = device.current_ordinal()
+        device.current_ordinal()
     except DriverError as error:
         raise DriverError(
             f"loading a kernel needs a GPU, and an NVIDIA driver for CUDA {_dotted(OLDEST_DRIVER)} "
@@ -192,12 +171,10 @@ def _context() -> int:
             f"the NVIDIA driver runs CUDA {_dotted(version)}, and loading a kernel needs "
             f"{_dotted(OLDEST_DRIVER)} or later; update the driver"
         )
-    if not int(call("cuCtxGetCurrent")):
-        call("cuCtxSetCurrent", call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", ordinal)))
-    return int(call("cuCtxGetId", call("cuCtxGetCurrent")))
+    return contexts.number(contexts.enter())
 
 
-def _load_or_rebuild(artifact: Artifact, context: int) -> Module:
+def _load_or_rebuild(artifact: Loadable, context: int) -> Module:
     try:
         return Module(artifact, context)
     except DriverError as error:
@@ -214,7 +191,7 @@ def _load_or_rebuild(artifact: Artifact, context: int) -> Module:
         raise _explained(error, fresh) from error
 
 
-def _explained(error: DriverError, artifact: Artifact) -> DriverError:
+def _explained(error: DriverError, artifact: Loadable) -> DriverError:
     runs = f"CUDA {_dotted(device.driver_api())}"
     compiler = artifact.compiler
     maker = f"{compiler.name} {compiler.version}" if compiler else "its compiler"

@@ -1,27 +1,137 @@
-"""Which code a captured kernel is."""
+"""The one answer to "what code has this process loaded?".
 
+The cache, our own loader and the integrations add to it. The guard, the audit and `agree` ask it.
+Every cache hit imports this module, so it imports nothing that is slow.
+"""
+
+import contextlib
+import enum
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, Protocol
 
-from identity.policies.routes import Code
+import attrs
 
-
-class Function(NamedTuple):
-    handle: int  # CUfunction
-    module: int  # CUmodule
-    symbol: str
-
-
-# Integrations add to this. Each is asked once a capture, about all the kernels that are still
-# unknown, since searching libraries for many names costs little more than for one.
-identifiers: list[Callable[[Sequence[Function]], Mapping[Function, Code | None]]] = []
+from identity.artifacts import ArtifactIdentity, Code, Kind, Origin
+from identity.cuda.nodes import Function
+from identity.errors import InputError
+from identity.toolchain.job import Compiler
 
 
-def identify(functions: Sequence[Function]) -> dict[Function, Code]:
-    """The code of those that some integration knows."""
-    known: dict[Function, Code] = {}
-    for identifier in identifiers:
-        if unknown := [function for function in functions if function not in known]:
-            answers = identifier(unknown)
-            known |= {f: code for f in unknown if (code := answers.get(f))}
-    return known
+class Loadable(Protocol):
+    """What the runtime needs of the cache's Artifact."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def kind(self) -> Kind: ...
+    @property
+    def origin(self) -> Origin: ...
+    @property
+    def data(self) -> bytes: ...
+    @property
+    def digest(self) -> str: ...
+    @property
+    def identity(self) -> ArtifactIdentity: ...
+    @property
+    def symbols(self) -> Mapping[str, str]: ...
+    @property
+    def options(self) -> tuple[str, ...] | None: ...
+    @property
+    def arch(self) -> str | None: ...
+    @property
+    def compiler(self) -> Compiler | None: ...
+    def rebuild(self) -> "Loadable": ...
+
+
+class Loader(enum.Enum):
+    """Who gave the code to the driver."""
+
+    IDENTITY = enum.auto()
+    CUPY = enum.auto()
+    TRITON = enum.auto()
+    INDUCTOR = enum.auto()
+    LIBRARY = enum.auto()
+
+
+@attrs.define(eq=False)
+class Loaded:
+    loader: Loader
+    # A cubin's bytes are digested only when asked for, since autotuning loads many unused ones.
+    _code: Code | bytes | None
+    artifact: Loadable | None = None
+    owner: Any = None  # The loader's own object, which keeps the driver from reusing the handle.
+
+    @property
+    def code(self) -> Code | None:
+        if isinstance(cubin := self._code, bytes):
+            from identity.cuda.cubins import identity_of
+
+            code = None
+            with contextlib.suppress(InputError):  # The code of an unreadable cubin is unknown.
+                code = identity_of(cubin)
+            self._code = code
+            return code
+        return cubin
+
+
+# A whole module is found by its CUmodule, and a lone kernel by its CUfunction and symbol.
+Handle = int | tuple[int, str]
+
+_loaded: dict[Handle, Loaded] = {}
+_served: set[tuple[str, str]] = set()
+# `install` sets this. It finds the libraries of kernels that no loader has announced.
+search: Callable[[Sequence[str]], Mapping[str, Code | None]] | None = None
+
+
+def add(handle: Handle, code: Loaded) -> None:
+    """The driver reuses handles, so this replaces whatever had that handle before."""
+    _loaded[handle] = code
+
+
+def remove(handle: Handle) -> None:
+    _loaded.pop(handle, None)
+
+
+def forget(loader: Loader) -> None:
+    """For an integration that is taken off, and so will not hear of later loads."""
+    for handle, code in _loaded.copy().items():
+        if code.loader is loader:
+            remove(handle)
+
+
+def get(handle: Handle, loader: Loader) -> Loaded | None:
+    found = _loaded.get(handle)
+    return found if found and found.loader is loader else None
+
+
+def loaded() -> list[Loaded]:
+    """Everything that is known to be loaded, oldest first."""
+    return list(_loaded.copy().values())
+
+
+def identify(functions: Sequence[Function]) -> dict[Function, Code | None]:
+    """The code of each kernel; None where it is unknown."""
+
+    def find(function: Function) -> Loaded | None:
+        return _loaded.get(function.module) or _loaded.get((function.handle, function.symbol))
+
+    if search and (unknown := [function for function in functions if not find(function)]):
+        # One search for many names costs little more than a search for one.
+        with contextlib.suppress(OSError):  # A library is being replaced, so we ask again later.
+            homes = search([function.symbol for function in unknown])
+            for handle, _, symbol in unknown:
+                add((handle, symbol), Loaded(Loader.LIBRARY, homes[symbol]))
+    return {function: found.code if (found := find(function)) else None for function in functions}
+
+
+def add_served(artifact: Loadable) -> None:
+    """The program may load an artifact by means that we do not see, so each one is noted."""
+    _served.add((artifact.name, artifact.digest))
+
+
+def served() -> dict[str, list[str]]:
+    """The digests of the artifacts that the cache has given to this process, by name."""
+    digests: dict[str, list[str]] = {}
+    for name, digest in sorted(_served.copy()):
+        digests.setdefault(name, []).append(digest)
+    return digests

@@ -6,7 +6,8 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from identity import graph
-from identity.cuda.buffers import DeviceArray, Stream
+from identity.cuda.buffers import DeviceArray
+from identity.cuda.streams import Stream
 from identity.verify.probes import HostArray
 
 

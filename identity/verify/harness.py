@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib.util import find_spec
 from typing import Any
 
-from identity.cuda import device
-from identity.cuda.driver import call
+from identity.cuda import contexts, device
+from identity.cuda.images import Dim
 from identity.errors import DriverError, InputError
 from identity.policies.ledger import file as ledger_file
 from identity.policies.ledger.entries import Claim, Ledger, claims_of
-from identity.runtime.kernels import Dim, Kernel
+from identity.runtime.kernels import Kernel
 from identity.verify.frameworks import FRAMEWORKS
 from identity.verify.probes import DTYPES, Probes, dtype_name
 from identity.verify.trial import Plan, Trial
@@ -95,7 +95,9 @@ def check(
     known = Ledger() if ledger is None else ledger_file.read(ledger)
     if force:
         known = Ledger()
-    _enter_context()
+    if not device.devices():
+        raise DriverError("verifying needs a GPU, and the NVIDIA driver finds none")
+    contexts.enter()
     results: list[Result] = []
     for plan in plans:
         trial = Trial(plan, identified=ledger is not None)
@@ -170,10 +172,3 @@ def _arrays(code: object, arrays: str | None, launch: Mapping[str, object]) -> s
     if arrays != "plain" and not find_spec(arrays):
         raise InputError(f"arrays is {arrays!r}, which is not installed")
     return arrays
-
-
-def _enter_context() -> None:
-    if not device.devices():
-        raise DriverError("verifying needs a GPU, and the NVIDIA driver finds none")
-    if not int(call("cuCtxGetCurrent")):
-        call("cuCtxSetCurrent", call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", 0)))

@@ -1,17 +1,15 @@
 """The host's side of known_answers.cu: its answers, and timed launches of its kernels."""
 
-import contextlib
 import ctypes
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from identity.cuda import device
 from identity.cuda.buffers import DeviceArray
-from identity.cuda.driver import call
+from identity.cuda.images import Shape
 from identity.errors import DriverError
 from identity.runtime.kernels import Kernel
 
@@ -22,12 +20,6 @@ N, CHECKSUM = 1 << 20, 392344090.5  # of the sum of `operands()`
 _CHUNK = 1 << 20
 
 Floats = NDArray[np.float32]
-
-
-class Shape(NamedTuple):
-    grid: tuple[int, ...]
-    block: tuple[int, ...]
-    shared_memory: int = 0
 
 
 def gpu(purpose: str) -> device.Device:
@@ -63,20 +55,6 @@ def checksum(c: Floats) -> float:
 
 
 def timed(kernel: Kernel, arrays: Sequence[DeviceArray], n: int, shape: Shape) -> int:
-    """Launch, wait, and return the nanoseconds between two events. Raises DriverError.
-
-    Straight through the driver, whose CUresult the bridge passes on, and cuda.core keeps.
-    """
-    function = call("cuModuleGetFunction", kernel.module.handle, kernel.symbol.encode())
-    values: list[Any] = [*(ctypes.c_uint64(a.address) for a in arrays), ctypes.c_uint32(n)]
-    table = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-    launch = *shape.grid, *shape.block, shape.shared_memory, 0, ctypes.addressof(table), 0
-    with contextlib.ExitStack() as stack:
-        start, end = events = [call("cuEventCreate", 0) for _ in range(2)]
-        for event in events:
-            stack.callback(call, "cuEventDestroy", event)
-        call("cuEventRecord", start, 0)
-        call("cuLaunchKernel", function, *launch)
-        call("cuEventRecord", end, 0)
-        call("cuEventSynchronize", end)
-        return round(float(call("cuEventElapsedTime", start, end)) * 1e6)
+    """Launch, wait, and return the kernel's nanoseconds. Raises DriverError."""
+    values = [*(ctypes.c_uint64(array.address) for array in arrays), ctypes.c_uint32(n)]
+    return kernel.entry_point.timed(values, shape)

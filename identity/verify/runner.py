@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from identity.cuda import buffers
+from identity.cuda import buffers, contexts
 from identity.errors import InputError
 from identity.graph import LaunchSet
 from identity.verify.claims import POISONS, Outputs
@@ -59,7 +59,7 @@ class Runner:
         return ((host, given) for host, given in pairs if isinstance(host, HostArray))
 
     def _reset(self, arguments: Arguments, poison: int) -> None:
-        buffers.wait()
+        contexts.wait()
         for host, given in self._arrays(arguments):
             if host.use is Use.OUTPUT:
                 buffers.fill(self._framework.address(given), poison, host.stored.nbytes)
@@ -120,7 +120,7 @@ def evaluate(
         return HostArray.rounded(values, dtype_name(values.dtype))
 
     with framework.current():
-        buffers.wait()
+        contexts.wait()
         inputs = [
             widened(a) if isinstance(a, HostArray) else a
             for a in arguments
@@ -134,7 +134,7 @@ def evaluate(
 
 def _read(framework: Framework, array: Any, dtype: str) -> HostArray:
     host = HostArray.zeros(tuple(array.shape), dtype)
-    buffers.wait()
+    contexts.wait()
     buffers.download(framework.address(array), host.stored)
     return host
 

@@ -10,14 +10,16 @@ import numpy as np
 from identity.artifacts import Origin
 from identity.cache import Artifact, compile
 from identity.cache.local import store as stores
-from identity.cuda import buffers
-from identity.cuda.buffers import DeviceArray, Stream
+from identity.cuda import buffers, contexts
+from identity.cuda.buffers import DeviceArray
+from identity.cuda.images import Shape
+from identity.cuda.streams import Stream
 from identity.errors import IdentityError, StaleGraphError, VerificationError
 from identity.graph import Graph, capture
 from identity.policies.ledger.entries import Claim, Outcome
 from identity.verify import known_answers
 from identity.verify.harness import check
-from identity.verify.known_answers import CHECKSUM, N, Shape
+from identity.verify.known_answers import CHECKSUM, N
 from identity.verify.probes import Probe
 from identity.verify.verdict import Verdict
 
@@ -144,7 +146,7 @@ class SelfTest:
         self._upload()
         buffers.fill(out.address, 0xFF, out.nbytes)
         graph.replay()
-        buffers.wait()
+        contexts.wait()
         buffers.download(out.address, c)
         return known_answers.wrong_sums(self._a, self._b, c), known_answers.checksum(c)
 

@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from identity.artifacts import ArtifactIdentity
-from identity.cuda import buffers, device
+from identity.cuda import contexts, device
 from identity.errors import DriverError, InputError, PolicyError
 from identity.graph.launches import LaunchSet, Other
 from identity.libraries import Binary
@@ -68,7 +68,7 @@ class Trial:
         """The result, and its entry unless it was skipped or says nothing about the code."""
         result = partial(Result, self._plan.dtype, claim)
         try:
-            buffers.wait()
+            contexts.wait()
         except DriverError as error:
             evidence = f"the context had crashed before this claim ({error})"
             return result(Outcome.FAIL, evidence), None
@@ -90,7 +90,7 @@ class Trial:
             if self._crash:
                 raise self._crash
             judgement = self._run(claim, runner)
-            buffers.wait()
+            contexts.wait()
         except PolicyError:
             raise
         except Exception as error:

@@ -10,8 +10,8 @@ import pytest
 
 import identity
 from identity.cache.local.store import Store
+from identity.cuda.cubins import identity_of
 from identity.integrations import library_kernels
-from identity.integrations.cubins import identity_of
 from tests.support import KERNEL, let_files_settle
 
 

@@ -43,7 +43,7 @@ def test_install_imports_no_framework(tmp_path):
 def test_it_works_before_and_after_the_import_is_harmless_twice_and_can_be_undone(tmp_path):
     program = """
     import sys
-    import identity.runtime.registry
+    from identity.runtime import registry
     import torch
     cls = torch.cuda.CUDAGraph
     plain = cls.replay.__wrapped__
@@ -54,7 +54,7 @@ def test_it_works_before_and_after_the_import_is_harmless_twice_and_can_be_undon
         identity.uninstall(), identity.uninstall()
         assert cls.replay is plain and not hasattr(cls.capture_end, "__wrapped__")
         assert "identity.integrations" not in repr(sys.meta_path)
-        assert not identity.runtime.registry.identifiers
+        assert registry.search is None
     """
     run(tmp_path, program)
 

@@ -11,11 +11,12 @@ import identity
 from identity import PolicyError, policies
 from identity.artifacts import Origin
 from identity.cache.local import store
-from identity.cuda import device
+from identity.cuda import contexts, device, images
 from identity.cuda.demangling import Type, prototype
+from identity.cuda.driver import call
 from identity.errors import DriverError, InputError
 from identity.policies import declared
-from identity.runtime import kernels, modules
+from identity.runtime import arguments, modules, registry
 from tests.support import forget
 
 SOURCE = """
@@ -45,6 +46,7 @@ def damaged(artifact):
 def nothing_loaded(monkeypatch):
     monkeypatch.setattr(modules, "_modules", {})
     monkeypatch.setattr(modules, "_current", {})
+    monkeypatch.setattr(registry, "_loaded", {})
     monkeypatch.setattr(declared, "_declared", {})
 
 
@@ -64,6 +66,8 @@ class Driver:
                 return len(self.images) - 1
             case "cuLibraryGetModule" if code := self.verdict(self.images[arguments[0]]):
                 raise DriverError(f"{name} failed", code)
+            case "cuLibraryGetModule":
+                return 0x1000 + arguments[0]
             case "cuLibraryUnload":
                 self.unloaded += 1
         answers = {"cuDriverGetVersion": self.version, "cuCtxGetId": self.context}
@@ -73,7 +77,7 @@ class Driver:
 @pytest.fixture
 def driver(monkeypatch):
     fake = Driver()
-    for module in (modules, device):
+    for module in (images, contexts, device):
         monkeypatch.setattr(module, "call", fake)
     return fake
 
@@ -84,9 +88,9 @@ def test_a_module_is_shared_within_its_context_only(driver):
     assert build(arch="sm_90").load() is module
     driver.context = 2
     assert build(arch="sm_90").load() is not module
-    assert len(driver.images) == len(modules.modules()) == 2
+    assert len(driver.images) == len(registry.loaded()) == 2
     module.unload()
-    assert module not in modules.modules()
+    assert [loaded.owner.context for loaded in registry.loaded()] == [2]
 
 
 @pytest.mark.parametrize("eviction_works", [True, False])
@@ -182,7 +186,7 @@ def test_a_symbol_gives_its_name_and_parameter_types(symbol, name, types):
     ],
 )
 def test_a_number_takes_the_size_of_its_parameter(argument, size, declared, raw):
-    value, _ = kernels.convert(argument, size, declared)
+    value, _ = arguments.convert(argument, size, declared)
     assert struct.pack("q", value)[:size] == raw
 
 
@@ -202,19 +206,19 @@ def test_a_number_takes_the_size_of_its_parameter(argument, size, declared, raw)
 )
 def test_an_argument_that_does_not_fit_is_refused(argument, size, declared):
     with pytest.raises((TypeError, OverflowError)):
-        kernels.convert(argument, size, declared)
+        arguments.convert(argument, size, declared)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["cubin", "ptx"])
 def test_kernels_and_globals_work_on_raw_pointers(kind):
     module = build(kind=kind).load()
-    out, host = modules.call("cuMemAlloc", 16), numpy.zeros(4, "f")
+    out, host = call("cuMemAlloc", 16), numpy.zeros(4, "f")
     module.variable("table").write(numpy.arange(4, dtype="f"))
     module["lookup"](int(out), 1.5, 4, grid=1, block=4)
     module["twice"](out, grid=1, block=4)
     assert module.variable("ns::calls").read() == struct.pack("i", 1)
-    modules.call("cuMemcpyDtoH", host, out, 16)
+    call("cuMemcpyDtoH", host, out, 16)
     assert host.tolist() == [0, 3, 6, 9]
     assert build(kind=kind).load() is module
 

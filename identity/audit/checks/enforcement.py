@@ -21,9 +21,9 @@ CODES = frozenset(
     compiler-missing compiler-newer-than-driver compiler-probe drift drift-unknown driver-mismatch
     headers-mismatch ledger-unreadable library-deleted library-duplicated library-modified
     library-replaced library-shadowed library-unreadable manifest-incomplete missing-header
-    not-reproducible rebuild-failed rule-broken rule-unchecked store-unsafe store-unwritable
-    target-assumed unbounded-source unknown-compiler unknown-input unreadable-header
-    untracked-option varying-setting volatile-macro
+    not-reproducible policy-unknown rebuild-failed rule-broken rule-unchecked store-unsafe
+    store-unwritable target-assumed unbounded-source unknown-compiler unknown-input
+    unreadable-header untracked-option varying-setting volatile-macro
     """.split()  # noqa: SIM905
 )
 _DRIFT_SHOWN = 20

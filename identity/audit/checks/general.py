@@ -88,6 +88,12 @@ def _settings(runtime: Runtime) -> Iterator[Finding]:
         if runtime.environment.get(name) == "1":
             yield Finding("varying-setting", f"{name}=1 {effect}", remedy=f"Set {name}=0.")
     for policy in runtime.live.policies if runtime.live else ():
+        if policy.problem:
+            yield Finding(
+                "policy-unknown",
+                policy.problem,
+                remedy="Until then, diff and agree cannot call two runs the same.",
+            )
         if policy.name == TORCH:
             yield from _torch_settings(policy.settings)
 

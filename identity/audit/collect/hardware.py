@@ -10,8 +10,7 @@ from identity.audit.collect import child
 from identity.audit.collect.environment import SELECT_DEVICES
 from identity.audit.collect.process import Process
 from identity.cache.local import store as stores
-from identity.cuda import device, driver
-from identity.errors import DriverError
+from identity.cuda import device
 from identity.records import from_json, record, to_json
 
 
@@ -34,13 +33,7 @@ def seen_by(process: Process) -> Hardware:
 
 
 def _is_initialised(process: Process) -> bool:
-    if not any("/libcuda.so" in file.path for file in process.mapped):
-        return False
-    try:
-        driver.call("cuDeviceGetCount")
-    except DriverError:
-        return False
-    return True
+    return any("/libcuda.so" in file.path for file in process.mapped) and device.is_initialised()
 
 
 def _ask_child(variables: Mapping[str, str]) -> Hardware:

@@ -9,33 +9,32 @@ from identity.audit.model import Graph, Live
 from identity.cache import Artifact
 from identity.graph import captured
 from identity.records import from_json, to_json
+from identity.runtime import registry
+from identity.runtime.registry import Loader
 from identity.toolchain.job import Compiler
 
 
 def live(graphs: Iterable[Graph] | None = None) -> Live:
     """With `graphs` in place of those that are alive, if it is given."""
-    artifacts = [sources.describe(a, os.path.join(*a.roots[:1], a.name)) for a in _loaded()]
-    artifacts += [sources.describe(a, a.name) for a in _loaded_by_cupy()]  # from no folder
+    artifacts = [sources.describe(artifact, path) for path, artifact in _loaded()]
     graphs = _guarded() if graphs is None else graphs
     return Live(policies.live(), sources.in_order(artifacts), tuple(map(_as_saved, graphs)))
 
 
 def compilers() -> tuple[Compiler, ...]:
     """Those that made the loaded artifacts."""
-    return sources.distinct(a.compiler for a in (*_loaded(), *_loaded_by_cupy()))
+    return sources.distinct(artifact.compiler for _, artifact in _loaded())
 
 
-def _loaded() -> list[Artifact]:
-    from identity.runtime.modules import modules
-
-    # An artifact that is loaded on eight devices is one artifact.
-    return list({(m.artifact.name, m.artifact.identity): m.artifact for m in modules()}.values())
-
-
-def _loaded_by_cupy() -> list[Artifact]:
-    from identity.integrations import cupy_modules
-
-    return cupy_modules.artifacts()
+def _loaded() -> list[tuple[str, Artifact]]:
+    """Each artifact once, with the path of its source, on however many devices it is loaded."""
+    found = {}
+    for code in registry.loaded():
+        if isinstance(artifact := code.artifact, Artifact):
+            folder = () if code.loader is Loader.CUPY else artifact.roots[:1]  # CuPy's are texts.
+            path = os.path.join(*folder, artifact.name)
+            found[code.loader, artifact.name, artifact.identity] = path, artifact
+    return list(found.values())
 
 
 def _guarded() -> list[Graph]:

@@ -32,6 +32,8 @@ _NOT_COMPARED = ("origin", "findings", "reproduced", "size")  # of a source: the
 _SUMMARIES = {"policy": "digest", "source": "key", "artifact": "key"}
 _NO_KEY = "A source that does not compile, or cannot be cached, has no key: mend its findings."
 _NO_HASH = "A file that is unreadable, or was replaced once loaded, has no hash: see the findings."
+_NO_SETTING = "A setting that cannot be read leaves its policy without a digest: see the findings."
+_REMEDIES = {"sources": _NO_KEY, "artifacts": _NO_KEY, "policies": _NO_SETTING}
 _OTHER_VIEW = "Only a report from inside a process has these; compare two reports of one kind."
 
 
@@ -162,7 +164,7 @@ def _change(one: Difference, values: Mapping[tuple[str, ...], Difference]) -> Ch
             words = names
             if (version := values.get((*one.path[:-1], "version"))) and not one.unknown:
                 before, after = f"{version.before} ({before})", f"{version.after} ({after})"
-    remedy = (_NO_KEY if area in ("sources", "artifacts") else _NO_HASH) * one.unknown
+    remedy = _REMEDIES.get(area, _NO_HASH) if one.unknown else ""
     return Change(_AREAS[area], " ".join(words), before, after, one.matters, one.unknown, remedy)
 
 

@@ -9,14 +9,15 @@ from identity import policies
 from identity.audit import gather
 from identity.audit.comparison.changes import count
 from identity.audit.model import Library, Runtime
-from identity.cache import outcomes
 from identity.cuda import device
 from identity.errors import InputError
 from identity.graph.launches import LaunchSet, brief
 from identity.policies.declared import TORCH
+from identity.policies.numerics import TorchNumerics
 from identity.records import incidental, is_record, or_unknown, record
 from identity.records.declaration import Role, roles
 from identity.records.framing import digested_fields, frame_value
+from identity.runtime import registry
 
 _WIDTH = 80
 
@@ -41,7 +42,7 @@ def of_this_process(
     )
     for policy in policies.live(ordinal):
         yield from _flatten(f"policy {policy.name}", _record_of(policy.name, ordinal))
-    for name, digests in sorted(outcomes.served().items()):
+    for name, digests in sorted(registry.served().items()):
         yield f"artifact {name}", _fact(digests, " and ".join(f"{d:.12}" for d in digests))
     if isinstance(launches, bool):
         graphs = runtime.live.graphs if launches and runtime.live else ()
@@ -75,8 +76,6 @@ def of_runtime(runtime: Runtime, devices: Iterable[device.Device]) -> Named:
 
 
 def _record_of(policy: str, ordinal: int | None) -> object:
-    from identity.policies.numerics import TorchNumerics
-
     return TorchNumerics.current() if policy == TORCH else policies.get(policy, ordinal)
 
 

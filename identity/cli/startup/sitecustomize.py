@@ -15,10 +15,12 @@ def _install() -> None:
     # The package may have been found through the working directory, which is no longer searched.
     sys.path.insert(0, os.path.normpath(os.path.join(_HERE, "../../..")))
     try:
-        import_module("identity")
+        import identity  # noqa: F401
     finally:
         del sys.path[0]
-    import_module("identity.cli.run").inside()
+    from identity.cli import run
+
+    run.inside()
 
 
 sys.path[:] = [folder for folder in sys.path if folder != _HERE]

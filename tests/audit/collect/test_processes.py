@@ -249,10 +249,11 @@ def test_a_report_from_inside_has_the_policies_in_force():
 
 def test_a_report_from_inside_has_what_cupy_loaded_and_its_compiler(monkeypatch):
     from identity.integrations import cupy_modules
+    from identity.runtime import registry
 
     artifact = build(name="cupy_add.cu")
-    monkeypatch.setattr(cupy_modules, "_loaded", {})
-    cupy_modules.note(SimpleNamespace(ptr=1), artifact, ())
+    monkeypatch.setattr(registry, "_loaded", {})
+    cupy_modules.register(SimpleNamespace(ptr=1), artifact, ())
     report = audit.report()
     assert ("cupy_add.cu", artifact.digest) in [(s.path, s.artifact) for s in report.built]
     assert artifact.compiler in report.compilers

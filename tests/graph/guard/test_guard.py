@@ -13,20 +13,16 @@ import pytest
 
 import identity
 from identity import IdentityWarning, StaleGraphError, policies
-from identity.cuda import device
+from identity.cuda import contexts, device
 from identity.errors import InputError
 from identity.graph import LaunchSet
 from identity.graph.guard import monitors, watching
 from identity.graph.guard.guard import Guard
 from identity.graph.memory import allocations
 from identity.graph.memory.allocations import Binding
-from identity.graph.recording import variables
-from identity.libraries import Binary
-from identity.runtime import registry
 
 torch = pytest.importorskip("torch")
 from identity.graph.memory import torch as torch_memory  # noqa: E402
-from identity.graph.recapture import Budget  # noqa: E402
 
 NO_LAUNCHES = LaunchSet(())
 
@@ -368,21 +364,6 @@ def test_an_index_finds_only_the_living_and_forgets_the_dead():
     assert (index.find(255), index.find(1 << 29), index.find(1 << 31)) == (None, large, None)
 
 
-def test_variables_are_named_and_not_kept_alive(trained):
-    x, pair, model = torch.ones(1), (torch.ones(1), 3), trained[0]
-    names = {id(v): name for name, v in reversed(list(variables.named([])))}
-    assert [names[id(t)] for t in (x, pair[0], model[0].bias)] == ["x", "pair[0]", "model.0.bias"]
-    reference = weakref.ref(x)
-    del x
-    assert reference() is None
-
-
-def test_a_survey_leaves_the_programs_own_locals_alone(rate=0.5):
-    settings = locals()
-    list(variables.named([]))
-    assert settings["rate"] == rate
-
-
 @pytest.mark.parametrize(
     ("selects_device", "expected"), [(True, []), (False, ["the current device 1 -> 0"])]
 )
@@ -395,18 +376,13 @@ def test_another_current_device_matters_unless_a_replay_selects_its_own(
         answers = {"cuCtxGetCurrent": current[0], "cuCtxGetDevice": devices[current[0]]}
         return answers.get(name, context)
 
-    for module in (monitors, device):
+    for module in (contexts, device):
         monkeypatch.setattr(module, "call", driver)
     changes = monitors.context(selects_device).changes
     current[0] = 10
     assert list(map(str, changes())) == expected
     current[0] = 12
     assert [change.subject for change in changes()] == ["the context"]
-
-
-def test_the_recapture_budget_comes_back_as_the_window_moves():
-    budget = Budget(2, 100)
-    assert [budget.spend(call) for call in (1, 2, 3, 100, 101, 102, 103)] == [1, 1, 0, 0, 1, 1, 0]
 
 
 def test_exempt_memory_is_left_to_the_caller_and_the_rest_is_still_checked():
@@ -417,16 +393,3 @@ def test_exempt_memory_is_left_to_the_caller_and_the_rest_is_still_checked():
     assert told(made) == []
     held.clear()
     assert told(made) == ["x was freed"]
-
-
-def test_an_identifier_is_asked_once_and_only_about_what_is_still_unknown(monkeypatch):
-    a, b, c = (registry.Function(number, 0, "k") for number in range(3))
-    first, second, asked = Binary("first", "1"), Binary("second", "2"), []
-
-    def later(functions):
-        asked.append(functions)
-        return {a: second, b: second}
-
-    monkeypatch.setattr(registry, "identifiers", [lambda _: {a: first, b: None}, later])
-    assert registry.identify([a, b, c]) == {a: first, b: second}
-    assert asked == [[b, c]]

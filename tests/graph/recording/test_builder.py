@@ -7,33 +7,29 @@ from functools import cache
 
 import attrs
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from identity import CaptureError
 from identity.artifacts import ArtifactIdentity
-from identity.cuda import nodes
 from identity.cuda.demangling import Type
-from identity.cuda.nodes import RawChild, RawKernel, RawNode, RawOther, RawTransfer
+from identity.cuda.nodes import Function, RawChild, RawKernel, RawNode, RawOther, RawTransfer
 from identity.errors import InputError
 from identity.graph import LaunchSet, Manifest
 from identity.graph.guard.guard import Guard
 from identity.graph.launches import Pointer
 from identity.graph.memory import allocations
 from identity.graph.memory.allocations import OWN
-from identity.graph.recording.builder import Builder
+from identity.graph.recording.builder import Builder, blind_spots
 from identity.graph.recording.eager import require_match
-from identity.graph.recording.lifecycle import blind_spots
 from identity.policies import Route
 from identity.records import from_json
-from identity.runtime.registry import Function
+from identity.runtime.kernels import Note
 from tests.support import REPO
 
 FIXTURES = REPO / "fixtures/graphs"
 SAVED = FIXTURES / "launch-set-v1.json"
 
 
-def raw_node(node):
+def raw_node(number, node, notes):
     if "transfer" in node:
         extent, pitches, target, source, pattern = node["transfer"]
         pattern = pattern and bytes.fromhex(pattern)
@@ -45,16 +41,17 @@ def raw_node(node):
             *(shape and tuple(shape) for shape in (grid, block, cluster)),
             shared,
             [(offset, bytes.fromhex(data)) for offset, data in arguments],
-            [Type(kind) for kind in types],
-            route and from_json(Route, route),
+            number,
         )
+        notes[number] = Note(tuple(map(Type, types)), route and from_json(Route, route))
     return RawNode(tuple(node["after"]), raw)
 
 
 def recorded(shift=0):
     """One layer's training step under AdamW, then a kernel of ours."""
     document = json.loads(gzip.decompress((FIXTURES / f"training-{shift}.json.gz").read_bytes()))
-    raws = list(map(raw_node, document["nodes"]))
+    notes = {}
+    raws = [raw_node(*numbered, notes) for numbered in enumerate(document["nodes"])]
 
     @cache
     def allocation(start, size, pooled, vacant):
@@ -70,7 +67,7 @@ def recorded(shift=0):
         if isinstance(raw, RawKernel) and raw.function.symbol in document["code"]
     }
     names = {int(address): name for address, name in document["names"].items()}
-    return raws, Builder(raws, found.get, names, code, {})
+    return raws, Builder(raws, found.get, names, code, {}, notes)
 
 
 def test_two_processes_with_other_addresses_and_padding_have_one_digest():
@@ -186,14 +183,18 @@ def test_an_eager_run_must_have_the_same_kernels_in_any_order():
 BIG = allocations.flagged(0x7FB0_9A20_0000, 13 << 30, "a tensor")
 
 
+# `launch` numbers each node by the type of its one argument.
+NOTES = {kind: Note((kind,), None) for kind in Type}
+
+
 def launch(word, kind=Type.OPAQUE, size=16, symbol="k"):
     arguments = [(0, word.to_bytes(size, "little"))]
-    raw = RawKernel(Function(1, 1, symbol), (1, 1, 1), (1, 1, 1), None, 0, arguments, [kind], None)
+    raw = RawKernel(Function(1, 1, symbol), (1, 1, 1), (1, 1, 1), None, 0, arguments, kind)
     return RawNode((), raw)
 
 
 def record(*raws, allocation=BIG, departed=None):
-    return Builder(raws, lambda address: allocation, {}, {}, departed or {})
+    return Builder(raws, lambda address: allocation, {}, {}, departed or {}, NOTES)
 
 
 def as_float(number):
@@ -248,13 +249,3 @@ def test_what_cannot_be_seen_or_bound_is_reported_inside_child_graphs_too(tmp_pa
     assert codes == ["graph-unbound-address", "graph-opaque-node"]
     builder.launches.save(tmp_path / "step.json")
     assert LaunchSet.load(tmp_path / "step.json") == builder.launches
-
-
-@given(st.permutations(range(7)), st.sets(st.tuples(st.integers(0, 6), st.integers(0, 6))))
-def test_nodes_come_after_those_they_wait_for_and_keep_every_edge(numbers, pairs):
-    edges = {(numbers[a], numbers[b]) for a, b in pairs if a < b}
-    ordered = nodes.order(7, sorted(edges))
-    assert sorted(node for node, _ in ordered) == list(range(7))
-    kept = {(ordered[at - back][0], n) for at, (n, after) in enumerate(ordered) for back in after}
-    assert kept == edges
-    assert all(back > 0 for _, after in ordered for back in after)

@@ -9,7 +9,7 @@ import identity
 from identity import CaptureError, IdentityWarning, PolicyError, policies
 from identity.errors import InputError
 from identity.graph import LaunchSet
-from identity.graph.recording.lifecycle import Options
+from identity.graph.recording.options import Options
 from identity.libraries import Binary
 from identity.runtime import registry
 from tests.graph.support import causes, kernels, refusal, training
@@ -196,7 +196,8 @@ def test_a_subclass_keeps_its_own_replay(x):
 
 def test_a_plain_graph_can_be_guarded_from_outside(x, monkeypatch):
     library = Binary("libtorch_cuda.so", "ab" * 32)
-    monkeypatch.setattr(registry, "identifiers", [lambda asked: dict.fromkeys(asked, library)])
+    monkeypatch.setattr(registry, "_loaded", {})
+    monkeypatch.setattr(registry, "search", lambda symbols: dict.fromkeys(symbols, library))
     graph, source = torch.cuda.CUDAGraph(), x.clone()
     with torch.cuda.stream(torch.cuda.Stream()):
         recording = guarded.begin(Options())

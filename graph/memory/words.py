@@ -1,0 +1,28 @@
+"""Reading 64-bit words of this process's own memory."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+_FEW_WORDS = 8  # NumPy takes longer to start than these take to read one by one
+
+
+def peek(address: int) -> int:
+    return ctypes.c_uint64.from_address(address).value
+
+
+def gather(addresses: Sequence[int]) -> Callable[[], object]:
+    """Reads scattered words at 2 ns each, as indices into an array that spans them all."""
+    import numpy  # not before: install() may be called before a program sets NumPy's variables
+
+    lowest = min(addresses)
+    indices = (numpy.array(addresses) - lowest) // 8
+    span: Any = (ctypes.c_uint64 * (int(indices.max()) + 1)).from_address(lowest)
+    # Most of the span is not mapped, so what is kept is nothing that would ever print it.
+    array = numpy.frombuffer(span, numpy.uint64)
+    if len(addresses) <= _FEW_WORDS:
+        return partial(itemgetter(*indices.tolist()), array.data)
+    pick = array.__getitem__
+    return lambda: pick(indices).tobytes()

@@ -1,0 +1,326 @@
+"""Every use of PyTorch's private parts. Any release may change them, so none is taken on trust.
+
+Each part is a function that tries it on a sample, once, and then returns it. If the part is missing
+or behaves differently, the function raises CaptureError that says what cannot be done.
+"""
+
+import ctypes
+import gc
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from functools import cache, partial, wraps
+from operator import attrgetter, itemgetter
+from typing import Any, NamedTuple, TypeVar
+
+from identity.errors import CaptureError, warn
+from identity.patching import wrap
+
+T = TypeVar("T")
+
+INDUCTOR_GRAPHS = "torch._inductor.cudagraph_trees"
+INDUCTOR_LAUNCHER = "torch._inductor.runtime.static_triton_launcher"
+
+
+def _part(purpose: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """Makes a part of a function that is given the `torch` module, and tries the sample."""
+
+    def declare(prove: Callable[..., T]) -> Callable[..., T]:
+        @cache
+        @wraps(prove)
+        def proved(*arguments: Any) -> T:
+            import torch
+
+            try:
+                return prove(torch, *arguments)
+            except Exception as error:
+                raise CaptureError(_unrecognised(purpose.format(*arguments), error)) from error
+
+        return proved
+
+    return declare
+
+
+def _unrecognised(purpose: str, error: Exception) -> str:
+    return (
+        f"PyTorch {sys.modules['torch'].__version__} has changed a private part that is needed to "
+        f"{purpose} ({error}); upgrade kernel-identity, or use an earlier PyTorch"
+    )
+
+
+def _require(fact: object) -> None:
+    if not fact:
+        raise ValueError("it gives a wrong answer for a sample")
+
+
+@_part("read its setting {0}")
+def setting(torch: Any, name: str, answer: type, *arguments: str) -> Callable[[], Any]:
+    """The C++ getter, which is ten times as quick as the property in torch.backends."""
+    getter = getattr(torch._C, f"_get_{name}")
+    read: Callable[[], Any] = partial(getter, *arguments) if arguments else getter
+    sample = read()
+    _require(isinstance(getattr(sample, "name", sample), answer))  # An enum stands for its name.
+    return read
+
+
+@_part("tell whether a profiler is running")
+def profiler_enabled(torch: Any) -> Callable[[], bool]:
+    read: Callable[[], bool] = torch.autograd._profiler_enabled
+    _require(isinstance(read(), bool))
+    return read
+
+
+@_part("hide a function from torch.compile")
+def hide_from_dynamo(torch: Any) -> Callable[[Any], None]:
+    """As torch.compiler.disable, but without the second that importing Dynamo takes."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+
+    def hide(function: Any) -> None:
+        frames.set_code_exec_strategy(function.__code__, skip)
+        function._torchdynamo_disable = True
+
+    hide(lambda: None)
+    return hide
+
+
+@_part("take a call's arguments apart")
+def pytree(torch: Any) -> Any:
+    from torch.utils import _pytree
+
+    ((path, leaf),), structure = _pytree.tree_flatten_with_path({"a": [1]})
+    _require((_pytree.keystr(path), leaf) == ("['a'][0]", 1))
+    _require(
+        _pytree.tree_map_only(int, str, _pytree.tree_unflatten([2], structure)) == {"a": ["2"]}
+    )
+    return _pytree
+
+
+# Tensors, storages and modules.
+
+
+class Tensors(NamedTuple):
+    without_overrides: Callable[[], AbstractContextManager[None]]  # of __torch_function__
+    has_storage: Callable[[Any], bool]
+    address: Callable[[Any], int]  # of the data, whatever a subclass makes of `data_ptr`
+    impl: Callable[[Any], int]  # the address of the C++ object behind a tensor or a storage
+    writes: Callable[[Any], int]  # counts the updates in place
+
+
+@_part("look at tensors")
+def tensors(torch: Any) -> Tensors:
+    found = Tensors(
+        torch._C.DisableTorchFunction,
+        torch._C._has_storage,
+        torch._C.TensorBase.data_ptr,
+        attrgetter("_cdata"),
+        attrgetter("_version"),
+    )
+    with found.without_overrides(), torch.inference_mode(False):
+        sample = torch.empty(1, device="cpu")
+        _require(found.has_storage(sample) and found.address(sample) == sample.data_ptr())
+        _require(found.impl(sample) != found.impl(sample.untyped_storage()))
+        _require(found.writes(sample) < found.writes(sample.zero_()))
+    return found
+
+
+def _word(address: int) -> int:
+    return ctypes.c_uint64.from_address(address).value
+
+
+def _offset_of(value: int, base: int, words: int) -> int:
+    """Where the C++ object at `base` holds a value, among its first words."""
+    found = list((ctypes.c_uint64 * words).from_address(base))
+    _require(value in found)
+    return found.index(value) * 8
+
+
+@_part("see that a tensor is freed")
+def storage_words(torch: Any) -> Callable[[Any], tuple[int, int, object]]:
+    """Gives the addresses of a storage's data pointer and size, and what keeps them readable.
+
+    That is a C++ weak reference, which does not keep the storage's memory.
+    """
+    from torch.multiprocessing.reductions import StorageWeakRef
+
+    def words(storage: Any) -> tuple[int, int, object]:
+        reference = StorageWeakRef(storage)
+        return reference.cdata + start, reference.cdata + size, reference
+
+    sample = torch.UntypedStorage(12345, device="cpu")
+    start, size = (_offset_of(value, sample._cdata, 10) for value in (sample.data_ptr(), 12345))
+    start_word, size_word, reference = words(sample)
+    _require(start_word == sample._cdata + start)
+    sample.resize_(54321)
+    _require((_word(start_word), _word(size_word)) == (sample.data_ptr(), 54321))
+    del sample
+    _require(reference and not _word(start_word))
+    return words
+
+
+@_part("see that a tensor is replaced")
+def tensor_offsets(torch: Any) -> tuple[int, int, int]:
+    """Where a Python tensor has its TensorImpl, and where that has its storage and its offset."""
+    sample, other = torch.empty(2000, device="cpu")[1234:], torch.empty(9, device="cpu")[7:]
+    impl = _offset_of(sample._cdata, id(sample), 5)
+    storage = _offset_of(sample.untyped_storage()._cdata, sample._cdata, 22)
+    offset = _offset_of(1234, sample._cdata, 22)
+    sample.data = other
+    base = _word(id(sample) + impl)
+    _require((_word(base + storage), _word(base + offset)) == (other.untyped_storage()._cdata, 7))
+    return impl, storage, offset
+
+
+@_part("see what a module holds")
+def module_dicts(torch: Any) -> Sequence[Callable[[Any], Any]]:
+    """Each takes `vars(module)`, and they give its dicts of submodules, parameters and buffers."""
+    getters = itemgetter("_modules"), itemgetter("_parameters"), itemgetter("_buffers")
+    sample = torch.nn.Module()
+    sample.child = torch.nn.Module()
+    sample.weight = torch.nn.Parameter(torch.empty(0, device="cpu"))
+    sample.register_buffer("mean", torch.empty(0, device="cpu"))
+    held = gc.get_referents(*(get(vars(sample)) for get in getters))
+    _require({id(sample.child), id(sample.weight), id(sample.mean)} <= set(map(id, held)))
+    return getters
+
+
+# Streams, captures and the caching allocator. These samples need a GPU.
+
+
+@_part("read the current stream")
+def raw_stream(torch: Any) -> Callable[[int], int]:
+    """Gives the handle of a device's current stream, without making a Stream object."""
+    read: Callable[[int], int] = torch._C._cuda_getCurrentRawStream
+    _require(read(torch.cuda.current_device()) == torch.cuda.current_stream().cuda_stream)
+    return read
+
+
+@_part("recover from a failed capture")
+def release_pool(torch: Any) -> Callable[[int, tuple[int, int]], None]:
+    """Only a failed capture has a pool to release, so no sample can be tried on these two."""
+    end, release = torch._C._cuda_endAllocateToPool, torch._C._cuda_releasePool
+
+    def end_and_release(device: int, pool: tuple[int, int]) -> None:
+        end(device, pool)
+        release(device, pool)
+
+    return end_and_release
+
+
+def capture_stream(capture: Any) -> tuple[Any, Any]:
+    """The stream of a torch.cuda.graph, and the context that makes it the current one."""
+    try:
+        return capture.capture_stream, capture.stream_ctx
+    except AttributeError as error:
+        raise CaptureError(_unrecognised("find the stream of a capture", error)) from error
+
+
+@_part("list the allocator's blocks")
+def segments(torch: Any) -> Callable[[tuple[int, int]], list[Any]]:
+    """Gives the segments of one pool, or with (0, 0) of every pool, without their history.
+
+    Some releases drop a reference to each argument that they never took (pytorch/pytorch#196366),
+    which crashes once a pool's number is too large to be one of Python's shared integers. The
+    sample shows whether this release does, and only then is each argument given one to drop.
+    """
+    snapshot = torch._C._cuda_memorySnapshot
+    # No pool has these numbers. They and False get spare references, so that the sample is safe.
+    sample = (*(int(digits) for digits in ("4000000001", "4000000002")), False)
+    for argument in sample * 8:
+        _add_reference(argument)
+    before = list(map(sys.getrefcount, sample[:2]))
+    _require(snapshot(sample)["segments"] == [])
+    dropped = {a - b for a, b in zip(before, list(map(sys.getrefcount, sample[:2])), strict=True)}
+    _require(dropped in ({0}, {1}))
+
+    def of_pool(pool: tuple[int, int]) -> list[Any]:
+        # False is never freed, so a reference too many does no harm, and it always gets one.
+        for argument in (*pool, False) if dropped == {1} else (False,):
+            _add_reference(argument)
+        found: list[Any] = snapshot((*pool, False))["segments"]
+        return found
+
+    return of_pool
+
+
+def _add_reference(value: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+@_part("see that a workspace is freed")
+def hook_frees(
+    torch: Any,
+) -> Callable[[ExitStack, Callable[[], None], Callable[[int], None]], None]:
+    """Wraps the two functions by which Python code frees a block that has no tensor.
+
+    `cleared()` is called after cuBLAS's workspaces are freed, and `deleting(address)` before a raw
+    block is.
+    """
+
+    def hook(undo: ExitStack, cleared: Callable[[], None], deleting: Callable[[int], None]) -> None:
+        def clear(original: Callable[[], None]) -> None:
+            original()
+            cleared()
+
+        def delete(original: Callable[[int], None], address: int) -> None:
+            deleting(address)
+            original(address)
+
+        wrap(undo, torch._C, "_cuda_clearCublasWorkspaces", clear)
+        wrap(undo, torch._C, "_cuda_cudaCachingAllocator_raw_delete", delete)
+
+    heard: list[int] = []
+    with ExitStack() as undo:
+        hook(undo, lambda: None, heard.append)
+        torch.cuda.caching_allocator_delete(0)  # Freeing a null pointer does nothing.
+    _require(0 in heard)
+    return hook
+
+
+# Inductor. A sample would need a compile, so the signatures are checked when they are wrapped. If
+# an object then lacks an attribute, the program goes on, and we warn.
+
+
+def hook_inductor_loads(
+    launcher: Any, undo: ExitStack, loaded: Callable[[int, str, str], None]
+) -> None:
+    """Call `loaded(function, symbol, path)` for each cubin that the static launcher loads."""
+
+    def function_on(kernel: Any, device: int) -> int | None:
+        # From 2.14 on, a kernel may have one for each device.
+        handle: int | None = kernel.function or getattr(kernel, "functions", {}).get(device)
+        return handle
+
+    def load_kernel(original: Callable[..., None], kernel: Any, device: int) -> None:
+        try:  # Loading forgets the path, so it is read first.
+            name, path, before = kernel.name, kernel.cubin_path, function_on(kernel, device)
+        except AttributeError as error:
+            warn(_unrecognised("identify Inductor's kernels", error), once=load_kernel)
+            return original(kernel, device)
+        original(kernel, device)
+        if not before and (handle := function_on(kernel, device)):
+            loaded(handle, name, path)
+        return None
+
+    kernels = launcher.StaticallyLaunchedTritonKernel
+    wrap(undo, kernels, "load_kernel", load_kernel, "self", "device")
+
+
+def hook_inductor_captures(
+    trees: Any, undo: ExitStack, captured: Callable[[Any, set[int]], None]
+) -> None:
+    """Call `captured(graph, starts)` with each new graph, and where its static inputs begin."""
+
+    def record(original: Callable[..., Any], node: Any, model: Any, inputs: list[Any]) -> Any:
+        try:
+            graph, static = node.graph, map(inputs.__getitem__, node.static_input_idxs)
+        except AttributeError as error:
+            warn(_unrecognised("leave its static inputs to Inductor", error), once=record)
+            return original(node, model, inputs)
+        # Some inputs are sizes or generators. The list is emptied during the capture.
+        starts = {x.untyped_storage().data_ptr() for x in static if hasattr(x, "untyped_storage")}
+        outputs = original(node, model, inputs)
+        captured(graph, starts)
+        return outputs
+
+    wrap(undo, trees.CUDAGraphNode, "_record", record, "self", "model", "inputs")
