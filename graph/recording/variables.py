@@ -1,17 +1,20 @@
 """A look at the program as a capture begins: where it is, and what it calls its tensors."""
 
 import contextlib
+import ctypes
 import inspect
 import sys
-from collections.abc import Iterator, Sequence
-from itertools import islice
-from types import FrameType
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from itertools import islice, pairwise
+from types import CellType, FrameType
+from typing import Any
 
 from identity.graph.guard.values import Watcher
+from identity.graph.memory.words import peek
 
 _NOT_THE_USERS = ("identity", "torch", "contextlib")
 _FRAMES = 3
-_OURS_AND_THE_FRAMES = 3  # references: a variable's, an argument's and the frame's
 _FEW = 32  # a longer list is not searched, or each of many captures would walk all their inputs
 
 
@@ -46,13 +49,7 @@ def named(watchers: Sequence[Watcher]) -> Iterator[tuple[str, object]]:
 
 def _variables() -> Iterator[tuple[str, object]]:
     for frame in islice(_user_frames(), _FRAMES):
-        own = frame.f_locals
-        scope = {**frame.f_globals, **own}
-        # Before Python 3.13, a function's frame keeps this copy, and so its tensors alive. It is
-        # also what locals() returns, so it is left alone if the program holds it too.
-        copied = type(own) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
-        if copied and sys.getrefcount(own) == _OURS_AND_THE_FRAMES:
-            own.clear()
+        scope = {**frame.f_globals, **_locals(frame)}
         if "self" in scope:
             attributes = getattr(scope["self"], "__dict__", {})
             scope |= {f"self.{name}": value for name, value in attributes.items()}
@@ -63,3 +60,38 @@ def _variables() -> Iterator[tuple[str, object]]:
                 for key, item in list(items):
                     if type(key) in (int, str):
                         yield f"{name}[{key!r}]", item
+
+
+def _locals(frame: FrameType) -> Mapping[str, object]:
+    """The variables of a frame that is waiting for this call. The frame is left as it is.
+
+    Before Python 3.13, `f_locals` copies a function's variables into a dict that the frame keeps.
+    That would keep its tensors alive after a `del`, and the dict is the program's own `locals()`.
+    So the variables are read where the interpreter keeps them.
+    """
+    code = frame.f_code
+    if sys.version_info >= (3, 13) or not code.co_flags & inspect.CO_OPTIMIZED:
+        return frame.f_locals
+    if (offset := _variables_offset()) is None:
+        return {}
+    found, first = {}, _frame_data(frame) + offset
+    names = [*dict.fromkeys(code.co_varnames + code.co_cellvars), *code.co_freevars]
+    for index, name in enumerate(names):
+        with contextlib.suppress(ValueError):  # The variable is not bound.
+            value: Any = ctypes.py_object.from_address(first + 8 * index).value
+            found[name] = value.cell_contents if type(value) is CellType else value
+    return found
+
+
+def _frame_data(frame: FrameType) -> int:
+    """In CPython 3.11 and 3.12, a frame object points to its caller and then to its data."""
+    return peek(id(frame) + object.__basicsize__ + 8)
+
+
+@cache
+def _variables_offset() -> int | None:
+    """Where a frame's data has its variables, found with this call's first two as a sample."""
+    first, second = object(), object()
+    words = (ctypes.c_uint64 * 12).from_address(_frame_data(sys._getframe()))
+    pairs, sample = list(pairwise(words)), (id(first), id(second))
+    return pairs.index(sample) * 8 if sample in pairs else None
