@@ -14,6 +14,8 @@ from identity.graph.torch.schedule import Schedule, Turn
 
 log = logging.getLogger("identity.graph")
 
+_STRUCTURE = "structure"
+
 
 class Graphed:
     """Each call is exactly one step: eager while it warms up, and a replay from then on.
@@ -52,7 +54,7 @@ class Graphed:
         self.calls += 1
         paths, structure = torch_internals.pytree().tree_flatten_with_path((arguments, keywords))
         leaves = [leaf for _, leaf in paths]
-        signature = _signature(paths)
+        signature = _signature(paths, structure)
         if self.graph and (reason := self._why_stale(self.graph, signature)):
             log.warning("capturing %s again: %s", _name(self._step), reason)
             self.graph, self._outputs, self._inputs = None, None, []
@@ -79,7 +81,9 @@ class Graphed:
             name = next(
                 n for n in {**before, **signature} if before.get(n, ...) != signature.get(n, ...)
             )
-            return f"{name}: {before.get(name)} -> {signature.get(name)}"
+            if name == _STRUCTURE:
+                return "the arguments are nested or ordered differently"
+            return f"{name}: {values.transition(before.get(name), signature.get(name))}"
         changes = graph.changes()
         if len(changes) > 1:
             return f"{changes[0]} (and {len(changes) - 1} more)"
@@ -126,7 +130,7 @@ def _on_gpu(leaf: Any) -> bool:
     return isinstance(leaf, torch.Tensor) and leaf.device.type == calls.DEVICE
 
 
-def _signature(paths: list[tuple[Any, Any]]) -> dict[str, object]:
+def _signature(paths: list[tuple[Any, Any]], structure: Any) -> dict[str, object]:
     """All that a capture bakes in about a call."""
     signature: dict[str, object] = {
         "grad mode": torch.is_grad_enabled(),
@@ -142,7 +146,8 @@ def _signature(paths: list[tuple[Any, Any]]) -> dict[str, object]:
             )
         else:
             signature[name] = tuple(leaf.shape), leaf.stride(), leaf.dtype, leaf.device
-    return signature
+    # Leaves are matched with the graph's inputs by position, so the order of keywords counts.
+    return signature | {_STRUCTURE: structure}
 
 
 def _name(step: Callable[..., Any]) -> str:

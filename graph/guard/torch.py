@@ -4,6 +4,7 @@
 call that lists the contents of many dicts and lists at once.
 """
 
+import marshal
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from gc import get_referents
@@ -147,22 +148,19 @@ class _Optimizer:
         optimizer = self._optimizer()
         if optimizer is None:
             return None
-        settings = [
-            value if type(value) in _PLAIN else _setting(value)
-            for group in optimizer.param_groups
-            for key, value in group.items()
-            if key not in ("params", "param_names")
-        ]
-        return settings, self._placement(_held_by(optimizer))
+        plain, others = [], []
+        for group in optimizer.param_groups:
+            for key, value in group.items():
+                kind = type(value)
+                if kind in _PLAIN or (kind is tuple and _PLAIN.issuperset(map(type, value))):
+                    plain.append(value)
+                elif key not in ("params", "param_names"):
+                    others.append((len(plain), *values.describe("", value)))
+        # Unlike ==, marshal tells 2 from 2.0 and 0.0 from -0.0, and it is as quick.
+        return marshal.dumps(plain, 2), others, self._placement(_held_by(optimizer))
 
 
 _PLAIN = frozenset(values.IMMUTABLE)
-
-
-def _setting(value: Any) -> object:
-    if type(value) is tuple and _PLAIN.issuperset(map(type, value)):
-        return value
-    return list(values.describe("", value))
 
 
 def _all_parameters(optimizer: Any) -> Iterator[Any]:

@@ -4,6 +4,7 @@ import enum
 import types
 from collections import deque
 from collections.abc import Iterator, Mapping
+from numbers import Number
 from typing import Any, NamedTuple, Protocol
 
 import attrs
@@ -35,6 +36,35 @@ class Held(NamedTuple):
     address: int
 
 
+class Leaf(NamedTuple):
+    """A plain value. It differs from one that merely compares equal, as 2 does from 2.0."""
+
+    kind: object  # its type, or the dtype of the array that it came from
+    value: object
+    spelling: str = ""  # in place of the value, where == would miss -0.0 or fail on NaN
+
+    def __repr__(self) -> str:
+        return self.spelling or repr(self.value)
+
+
+def leaf(value: object) -> Leaf:
+    if isinstance(value, set | frozenset):
+        return Leaf(type(value), frozenset(map(leaf, value)))
+    if isinstance(value, tuple):  # This is an element of a set, since other tuples are followed.
+        return Leaf(tuple, tuple(map(leaf, value)))
+    if isinstance(value, Number) and not isinstance(value, int):
+        return Leaf(type(value), None, repr(value))
+    return Leaf(type(value), bytes(value) if isinstance(value, bytearray) else value)
+
+
+def transition(before: object, after: object) -> str:
+    """Such as "2 -> 2.0". Two values that are spelled alike are shown with their types."""
+    if isinstance(before, Leaf) and isinstance(after, Leaf) and repr(before) == repr(after):
+        old, new = (getattr(side.kind, "__name__", side.kind) for side in (before, after))
+        return f"{before!r:.60} ({old}) -> {after!r:.60} ({new})"
+    return f"{before!r:.60} -> {after!r:.60}"
+
+
 class _Same(NamedTuple):
     """An object with no state that can be read, which only another object differs from."""
 
@@ -48,27 +78,29 @@ class _Same(NamedTuple):
 def describe(name: str, value: Any, above: tuple[int, ...] = ()) -> Iterator[tuple[str, object]]:
     """Each leaf of `value`, with its path. Raises InputError if it is too deep to be a setting."""
     if isinstance(value, IMMUTABLE):
-        yield name, value if value == value else "nan"
+        yield name, leaf(value)
     elif id(value) in above:
         return
     elif len(above) > _DEEPEST:
         raise InputError(f"{name} is nested too deeply to be watched; watch the part that matters")
     elif hasattr(value, "data_ptr") and not isinstance(value, type):
-        # A CPU scalar in an operation on the GPU is passed by value.
-        yield name, value.item() if value.is_cpu and not value.ndim else Held(value.data_ptr())
+        if value.is_cpu and not value.ndim:  # An operation on the GPU takes this by value.
+            yield name, Leaf(value.dtype, None, repr(value.item()))
+        else:
+            yield name, Held(value.data_ptr())
     elif hasattr(value, "__cuda_array_interface__"):
         yield name, Held(value.__cuda_array_interface__["data"][0])
     elif hasattr(value, "tolist"):
-        yield name, repr(value.tolist())
+        yield name, Leaf(getattr(value, "dtype", type(value)), None, repr(value.tolist()))
     elif isinstance(value, set | frozenset | bytearray):
-        yield name, type(value)(value)
+        yield name, leaf(value)
     elif (parts := _parts(value)) is not None:
         if isinstance(value, Mapping | list | tuple | deque):
             yield f"len({name})", len(value)
         for suffix, part in parts:
             yield from describe(name + suffix, part, (*above, id(value)))
     elif _has_equality(type(value)):
-        yield name, value  # a dtype, a device, a path
+        yield name, leaf(value)  # such as a dtype, a device, a path
     else:
         yield name, _Same(getattr(value, "__name__", type(value).__name__), id(value))
 

@@ -109,5 +109,5 @@ def compare(
         elif after is _ABSENT:
             yield Change(Cause.VALUE, name, f"was {before!r:.60}, and is gone")
         else:
-            hint = "; a float is baked in, use a tensor lr" * (" lr (group" in name)
-            yield Change(Cause.VALUE, name, f"{before!r:.60} -> {after!r:.60}{hint}")
+            hint = "; a float is baked in, use a tensor lr" if " lr (group" in name else ""
+            yield Change(Cause.VALUE, name, values.transition(before, after) + hint)

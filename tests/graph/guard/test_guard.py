@@ -7,8 +7,10 @@ import gc
 import pickle
 import threading
 import weakref
+from decimal import Decimal
 from types import SimpleNamespace
 
+import numpy
 import pytest
 
 import identity
@@ -393,3 +395,29 @@ def test_exempt_memory_is_left_to_the_caller_and_the_rest_is_still_checked():
     assert told(made) == []
     held.clear()
     assert told(made) == ["x was freed"]
+
+
+EQUAL_BUT_NOT_THE_SAME = [
+    (2, 2.0, "2 -> 2.0"),
+    (1, True, "1 -> True"),
+    (0.0, -0.0, "0.0 -> -0.0"),
+    (0j, -0j, "0j -> (-0-0j)"),
+    (float("nan"), "nan", "nan -> 'nan'"),
+    (Decimal("0"), Decimal("-0"), "Decimal('0') -> Decimal('-0')"),
+    ((0.9, 0.0), (0.9, -0.0), "0.0 -> -0.0"),
+    ({(1, 2)}, {(1, 2.0)}, "frozenset({(1, 2)}) -> frozenset({(1, 2.0)})"),
+    (numpy.float32(2), numpy.float16(2), "2.0 (float32) -> 2.0 (float16)"),
+    (torch.tensor(0.0), torch.tensor(-0.0), "0.0 -> -0.0"),
+    (torch.tensor(2.0), torch.tensor(2.0).half(), "2.0 (torch.float32) -> 2.0 (torch.float16)"),
+]
+
+
+@pytest.mark.parametrize(("old", "new", "what"), EQUAL_BUT_NOT_THE_SAME, ids=repr)
+def test_a_value_that_only_compares_equal_is_a_change(old, new, what, trained):
+    settings = trained[1].param_groups[0]
+    settings["scale"] = old
+    guards = guard(watch=trained[1]), guard(watch=[lambda: settings["scale"]])
+    settings["scale"] = new
+    assert [[change.what for change in each.changes()] for each in guards] == [[what], [what]]
+    settings["scale"] = copy.deepcopy(old)
+    assert [each.changes() for each in guards] == [(), ()]
