@@ -23,7 +23,9 @@ def microseconds(function, number=200):
 
 
 def row(what, value, unit="", limit=None):
-    target = "" if limit is None else f"{limit:g} {unit}".strip() + ", missed" * (value > limit)
+    target = "" if limit is None else f"{limit:g} {unit}".strip()
+    if target and value > limit:
+        target += ", missed"
     digits = (0 if value > 10 else 1) if unit else (1 if value > 2 else 3)
     return what, f"{value:.{digits}f} {unit}".strip(), target
 

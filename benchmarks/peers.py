@@ -29,7 +29,7 @@ def cuda_core(folder, text, name, includes, toolkit):
     from cuda.core import Program, ProgramOptions, utils
 
     cache = utils.FileStreamProgramCache(folder)
-    paths = includes + toolkit * ("#include" in text)
+    paths = includes + toolkit if "#include" in text else includes
     options = ProgramOptions(name=name, arch=ARCH, include_path=paths or None)
 
     def plain():

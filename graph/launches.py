@@ -169,7 +169,7 @@ def _line(node: Node) -> str:
         case Child():
             return f"{node.name} of {len(node.nodes)} nodes"
         case Other():
-            return node.name + " (cannot be seen into)" * node.opaque
+            return f"{node.name} (cannot be seen into)" if node.opaque else node.name
 
 
 def _argument(argument: Argument) -> str:
@@ -179,7 +179,8 @@ def _argument(argument: Argument) -> str:
 
 
 def _pointer(pointer: Pointer) -> str:
-    return (pointer.name or pointer.allocation) + f"+{pointer.offset}" * bool(pointer.offset)
+    base = pointer.name or pointer.allocation
+    return f"{base}+{pointer.offset}" if pointer.offset else base
 
 
 def brief(name: str, width: int = 100) -> str:

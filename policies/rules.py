@@ -165,10 +165,8 @@ def _check_version(version: object, path: Path) -> None:
     if isinstance(version, dict):
         raise InputError(f"{path} has a table 'version'; did you mean 'versions'?")
     if type(version) is int and version != VERSION:
-        raise InputError(
-            f"{path} has rules of version {version}, but this release reads version {VERSION}"
-            + "; upgrade kernel-identity" * (version > VERSION)
-        )
+        message = f"{path} has rules of version {version}, but this release reads version {VERSION}"
+        raise InputError(f"{message}; upgrade kernel-identity" if version > VERSION else message)
 
 
 def _check_kernels(kernels: object, path: Path) -> None:

@@ -69,14 +69,16 @@ class Store:
                 data = envelope.seal(entry)
                 durable = entry_type in (EntryType.ARTIFACT, EntryType.INDEX)
                 self.directory.publish(f"{entry.key}.{entry_type}", data, durable=durable)
-                self.counts["bytes"] += len(data) * (entry_type is not EntryType.COUNTERS)
+                if entry_type is not EntryType.COUNTERS:
+                    self.counts["bytes"] += len(data)
                 return True
         except StoreError as error:
             problem = str(error)
         except FileNotFoundError:  # the cache was cleared under us
             pass
         except OSError as error:
-            self.counts["io-errors"] += entry_type is EntryType.ARTIFACT
+            if entry_type is EntryType.ARTIFACT:
+                self.counts["io-errors"] += 1
             problem = self._explain(error)
         if problem and entry_type is EntryType.ARTIFACT:
             warn(f"compiled kernels are not being saved: {problem}", once=("store", self.path))

@@ -8,6 +8,7 @@ from identity.errors import StaleGraphError
 from identity.graph.launches import brief
 from identity.graph.memory.allocations import Binding
 from identity.records import label, record
+from identity.text import count
 
 _SHOWN = 10  # a reloaded model changes hundreds of things; `.changes` has them all
 
@@ -48,10 +49,12 @@ class Change:
     def detail(self) -> str:
         if not self.launches:
             return self.what
-        one = len(self.launches) == 1
-        verb = ("uses it" if one else "use it") if self.certain else f"hold{'s' * one} its address"
-        who = "1 launch" if one else f"{len(self.launches)} launches"
-        return f"{self.what}; {who} {verb}, {'' if one else 'first '}{brief(self.launches[0])}"
+        first = brief(self.launches[0])
+        if len(self.launches) == 1:
+            verb = "uses it" if self.certain else "holds its address"
+            return f"{self.what}; 1 launch {verb}, {first}"
+        verb = "use it" if self.certain else "hold its address"
+        return f"{self.what}; {len(self.launches)} launches {verb}, first {first}"
 
 
 def to_memory(cause: Cause, subject: str | None, what: str, binding: Binding) -> Change:
@@ -70,7 +73,7 @@ class Monitor(NamedTuple):
 def error(changes: tuple[Change, ...], place: str) -> StaleGraphError:
     shown = changes[:_SHOWN]
     width = max(len(change.subject) for change in shown)
-    things = "1 thing" if len(changes) == 1 else f"{len(changes)} things"
+    things = count(len(changes), "thing")
     lines = [f"the graph cannot be replayed: {things} changed since capture ({place})"]
     lines += [f"  {change.subject:{width}}  {change.detail}" for change in shown]
     if len(changes) > _SHOWN:

@@ -11,6 +11,7 @@ from identity.cuda.demangling import prototype
 from identity.cuda.nodes import Dim3
 from identity.errors import CaptureError
 from identity.graph.launches import LaunchSet, brief
+from identity.text import abridged
 
 _SHOWN = 10
 
@@ -36,16 +37,13 @@ def eager() -> Iterator[Manifest]:
 def require_match(expected: Manifest | LaunchSet, captured: LaunchSet) -> None:
     """Raises CaptureError that lists the differences, if there are any."""
     if isinstance(expected, LaunchSet):
-        title, lines = (
-            "the expected launch set",
-            [brief(str(d), 300) for d in expected.diff(captured)],
-        )
+        title = "the expected launch set"
+        lines = [brief(str(difference), 300) for difference in expected.diff(captured)]
     else:
         title, lines = "the eager run", list(_mismatches(expected, captured))
     if lines:
-        more = [f"and {len(lines) - _SHOWN} more"] * (len(lines) > _SHOWN)
         raise CaptureError(
-            "\n  ".join([f"the capture differs from {title}:", *lines[:_SHOWN], *more])
+            "\n  ".join([f"the capture differs from {title}:", *abridged(lines, _SHOWN)])
         )
 
 

@@ -66,11 +66,13 @@ def _tensor_list(match: re.Match[str], data: bytes, blocks: int) -> Layout | Non
     # Releases that pass more than 4 KiB of arguments have longer tables, with wider indices.
     most_blocks, index_size = (320, 1) if len(data) <= 4096 else (2240, 2)
     indices = len(data) - most_blocks * (index_size + 4) - (0 if scalar else 8)
-    columns, odd = divmod(indices, 8 * (rows + 1 + fused) + _SCALAR_SIZES[scalar])
+    columns, odd = divmod(indices, 8 * (rows + 2 if fused else rows + 1) + _SCALAR_SIZES[scalar])
     last = indices + (blocks - 1) * index_size
     tensors = int.from_bytes(data[last : last + index_size], "little") + 1
     if odd or blocks > most_blocks or tensors > columns:
         return None
     table = words(data[:indices])
-    starts = [row * columns for row in [*range(rows), *[rows + 1] * fused]]  # the last: step counts
+    starts = [row * columns for row in range(rows)]
+    if fused:  # A fused optimizer has the addresses of its step counts after the row of sizes.
+        starts.append((rows + 1) * columns)
     return Layout([word for start in starts for word in table[start : start + tensors]])

@@ -38,9 +38,9 @@ def warm(path: str | None, targets: tuple[str, ...], jobs: int | None, as_json: 
     if as_json:
         print_json({"kernels": sorted(results, key=lambda r: (r.source, r.options, str(r.arch)))})
     else:
-        tally = Counter(map(_state, results))
+        states = Counter(map(_state, results))
         shared = sum(result.shared for result in results)
-        counts = ", ".join(f"{count} {word}" for word, count in sorted(tally.items()))
+        counts = ", ".join(f"{count} {word}" for word, count in sorted(states.items()))
         say(counts + (f"; {shared} on the remote." if shared else "."))
     raise SystemExit(any(result.error for result in results))
 

@@ -91,7 +91,7 @@ def _place(scores: NDArray[Any]) -> tuple[int, ...]:
 def _shown(array: HostArray, at: tuple[int, ...]) -> str:
     raw = array.stored[at].tobytes()
     poisoned = any(raw == bytes([poison]) * len(raw) for poison in POISONS)
-    return f"{array.values[at]}" + " (the poison: never written?)" * poisoned
+    return f"{array.values[at]} (the poison: never written?)" if poisoned else f"{array.values[at]}"
 
 
 def _shapes(outputs: Outputs) -> list[tuple[int, ...]]:

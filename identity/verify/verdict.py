@@ -16,7 +16,7 @@ class Result:
     skipped: bool = False  # the ledger had this pass already
 
     def __str__(self) -> str:
-        source = " (from the ledger)" * self.skipped
+        source = " (from the ledger)" if self.skipped else ""
         return f"{self.dtype:8}  {self.claim:12}  {self.outcome:4}  {self.evidence}{source}"
 
 

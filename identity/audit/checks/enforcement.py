@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from identity import toolchain
 from identity.audit.checks.general import worst_first
 from identity.audit.collect import environment, mapped
-from identity.audit.comparison.changes import Change, count, remedies, spell
+from identity.audit.comparison.changes import Change, remedies, spell
 from identity.audit.model import Report
 from identity.errors import InputError
 from identity.findings import Finding, Severity
 from identity.policies.ledger.entries import Claim, Ledger, Platform
 from identity.policies.rules import Rules, check_keys, specifier, suggestion
 from identity.records import replace
+from identity.text import abridged, count
 
 # Every code that a report can hold, so that a misspelt one in the rules is noticed.
 CODES = frozenset(
@@ -56,8 +57,7 @@ def with_drift(report: Report, changes: Sequence[Change], baseline: str) -> Repo
     """The report, with findings for these changes in place of any from an earlier comparison."""
 
     def finding(code: str, headline: str, listed: Sequence[Change], remedy: str) -> Finding:
-        more = [f"and {len(listed) - _DRIFT_SHOWN} more"] * (len(listed) > _DRIFT_SHOWN)
-        message = "\n".join([headline, *map(str, listed[:_DRIFT_SHOWN]), *more])
+        message = "\n".join([headline, *abridged(list(map(str, listed)), _DRIFT_SHOWN)])
         return Finding(code, message, baseline, None, Severity.ERROR, remedy)
 
     found = []

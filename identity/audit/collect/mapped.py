@@ -154,9 +154,10 @@ def _duplicates(found: Sequence[Library]) -> Iterator[Finding]:
             places = " and ".join(f"{c.path} ({c.version or '?'})" for c in copies.values())
             contents = {copy.sha256 for copy in copies.values()}
             equal = len(contents) == 1 and None not in contents
+            installs = "equal installs" if equal else "installs"
             yield Finding(
                 "library-duplicated",
-                f"{name} is loaded from {len(copies)} {'equal ' * equal}installs: {places}",
+                f"{name} is loaded from {len(copies)} {installs}: {places}",
                 severity=Severity.INFO if equal else Severity.WARNING,
                 remedy="Keep one install; which copy a call reaches depends on the load order.",
             )

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from identity.audit.comparison.changes import Change, count, spell
+from identity.audit.comparison.changes import Change, spell
 from identity.graph.launches import Child, KernelLaunch, LaunchSet, Node, Other, brief
 from identity.records import Difference, diff, replace
+from identity.text import count
 
 _PAIR, _REMOVE, _ADD = range(3)
 _GAP, _REPLACEMENT = 2, 3  # costs: to replace one beats two gaps, and to replace two does not
@@ -69,7 +70,10 @@ def _fewest_edits(x: list[int], y: list[int]) -> Iterator[int]:
     moves = _best_moves(x, y) if left * right <= _MAX_CELLS else None
     while left and right:
         yield (move := _PAIR if moves is None else int(moves[left - 1, right - 1]))
-        left, right = left - (move != _ADD), right - (move != _REMOVE)
+        if move != _ADD:
+            left -= 1
+        if move != _REMOVE:
+            right -= 1
     yield from [_REMOVE] * left + [_ADD] * right
 
 
@@ -78,7 +82,7 @@ def _best_moves(x: list[int], y: list[int]) -> NDArray[np.int8]:
     moves, backwards = np.empty((len(x), len(y)), np.int8), np.array(y[::-1])
     costs = gaps = np.arange(len(y) + 1) * _GAP
     for row, name in enumerate(reversed(x)):
-        paired, removed = costs[:-1] + _REPLACEMENT * (backwards != name), costs + _GAP
+        paired, removed = costs[:-1] + np.where(backwards == name, 0, _REPLACEMENT), costs + _GAP
         costs = np.concatenate([removed[:1], np.minimum(paired, removed[1:])])
         costs = np.minimum.accumulate(costs - gaps) + gaps  # or after adding any number
         moves[row] = np.select(

@@ -42,7 +42,3 @@ def spell(value: object, missing: str = "absent") -> str:
 def some(items: list[str]) -> str:
     more = len(items) - _ITEMS_SHOWN
     return ", ".join(items[:_ITEMS_SHOWN]) + (f" and {more} more" if more > 0 else "")
-
-
-def count(number: int, thing: str, things: str = "") -> str:
-    return f"{number} {thing if number == 1 else things or thing + 's'}"

@@ -12,6 +12,7 @@ from identity.audit.ranks.facts import Fact, Facts, of_this_process
 from identity.errors import DisagreementError, InputError
 from identity.graph.launches import LaunchSet
 from identity.records import digest, from_json, incidental, record, to_json
+from identity.text import abridged, count
 
 _LINES_SHOWN = 20
 _RANKS_SHOWN = 4
@@ -71,8 +72,7 @@ def agree(
     texts = ranks.gather(zlib.compress(json.dumps(to_json(mine)).encode()))
     everyone = [from_json(Rank, json.loads(zlib.decompress(text))) for text in texts]
     lines = tuple(disagreements(zip(ranks.numbers, everyone, strict=True)))
-    more = [f"and {len(lines) - _LINES_SHOWN} more"] * (len(lines) > _LINES_SHOWN)
-    message = "\n  ".join([f"the {len(texts)} ranks do not agree:", *lines[:_LINES_SHOWN], *more])
+    message = "\n  ".join([f"the {len(texts)} ranks do not agree:", *abridged(lines, _LINES_SHOWN)])
     if not any(rank.failure for rank in everyone):
         message += "\nMake them the same, or pass the names of what may differ as ignore=[...]."
     raise DisagreementError(message, lines)
@@ -99,8 +99,9 @@ def disagreements(ranks: Iterable[tuple[int, Rank]]) -> Iterator[str]:
 
     def who(numbers: Sequence[int]) -> str:
         shown = ", ".join(titles[number] for number in numbers[:_RANKS_SHOWN])
-        more = f" and {len(numbers) - _RANKS_SHOWN} more" * (len(numbers) > _RANKS_SHOWN)
-        return f"rank{'s' * (len(numbers) > 1)} {shown}{more}"
+        if len(numbers) > _RANKS_SHOWN:
+            shown += f" and {len(numbers) - _RANKS_SHOWN} more"
+        return f"ranks {shown}" if len(numbers) > 1 else f"rank {shown}"
 
     for reason, numbers in failed.items():
         yield f"{who(numbers)}: no identity, because {reason}"
@@ -113,8 +114,9 @@ def disagreements(ranks: Iterable[tuple[int, Rank]]) -> Iterator[str]:
         # Among equally many, the group with the lowest rank is the norm.
         ordered = sorted(groups, key=lambda fact: (-len(groups[fact]), groups[fact][0]))
         for odd in ordered[1:]:
-            count, (theirs, usual) = len(groups[ordered[0]]), _told_apart(odd, ordered[0])
-            yield f"{who(groups[odd])}: {name} {theirs}, {count} other{'s' * (count > 1)}: {usual}"
+            theirs, usual = _told_apart(odd, ordered[0])
+            others = count(len(groups[ordered[0]]), "other")
+            yield f"{who(groups[odd])}: {name} {theirs}, {others}: {usual}"
 
 
 def _told_apart(*facts: Fact) -> list[str]:

@@ -7,7 +7,6 @@ from typing import Any
 
 from identity import policies
 from identity.audit import gather
-from identity.audit.comparison.changes import count
 from identity.audit.model import Library, Runtime
 from identity.cuda import device
 from identity.errors import InputError
@@ -18,6 +17,7 @@ from identity.records import incidental, is_record, or_unknown, record
 from identity.records.declaration import Role, roles
 from identity.records.framing import digested_fields, frame_value
 from identity.runtime import registry
+from identity.text import count
 
 _WIDTH = 80
 

@@ -14,7 +14,7 @@ from identity.audit.comparison.reports import Comparison
 from identity.audit.model import Graph, Report
 from identity.cli.terminal import printable
 from identity.cli.views import layout, picture
-from identity.cli.views.text import tally
+from identity.cli.views.text import summary
 from identity.findings import Finding, Severity
 from identity.graph.launches import LaunchSet
 
@@ -37,7 +37,7 @@ def of_report(report: Report, baseline: tuple[str, Report, Sequence[Change]] | N
     return _render(
         title=f"Audit of {report.runtime.host.name}",
         subtitle=f"{report.created} · identity {report.digest}",
-        verdict=tally(report),
+        verdict=summary(report),
         tone=next((f.severity for f in report.findings if f.severity is not Severity.INFO), "good"),
         findings=dict.fromkeys(report.findings, ""),
         parts=[*parts, Part("", pictures=pictures), Part("", layout.sections(report))],

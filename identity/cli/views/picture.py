@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from identity.audit.comparison.alignment import Status, Step
-from identity.audit.comparison.changes import count
 from identity.graph.launches import KernelLaunch, LaunchSet, Node, brief
+from identity.text import count
 
 COLUMNS, PITCH, MARK = 48, 20, 14
 _MAX_LANES = 6

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 
 import click
 
-from identity.audit.comparison.changes import count
 from identity.audit.model import Report
 from identity.cli.terminal import one_line, print_table, printable
 from identity.cli.views import layout
 from identity.findings import Severity
+from identity.text import count
 
 _COLOURS = {Severity.ERROR: "red", Severity.WARNING: "yellow", Severity.INFO: "blue"}
 
@@ -26,8 +26,10 @@ def show_report(report: Report) -> None:
         place = ":".join(str(part) for part in (finding.file, finding.line) if part)
         click.echo(f"  {severity} [{one_line(finding.code)}] {one_line(place)}".rstrip())
         click.echo(textwrap.indent(printable(f"{finding.message}\n{finding.remedy}"), "    "))
-    click.echo("\n" * bool(report.findings) + f"identity {report.digest}")
-    click.echo(tally(report))
+    if report.findings:
+        click.echo()
+    click.echo(f"identity {report.digest}")
+    click.echo(summary(report))
 
 
 def show_rows(section: layout.Section) -> None:
@@ -55,7 +57,7 @@ def heading(text: str) -> None:
     click.secho(one_line(text), bold=True)
 
 
-def tally(report: Report) -> str:
+def summary(report: Report) -> str:
     severities = [finding.severity for finding in report.findings]
     words = {Severity.ERROR: "error", Severity.WARNING: "warning", Severity.INFO: "note"}
     parts = [count(severities.count(s), word) for s, word in words.items() if s in severities]

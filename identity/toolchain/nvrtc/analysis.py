@@ -65,7 +65,7 @@ def prepare(library: Library, job: Job) -> None:
 
 def _dialect_of(library: Library, job: Job) -> Dialect:
     options = take(job.options, *_PRE_INCLUDE)[1]
-    lto = ("-dlto",) * (job.kind is Kind.LTOIR)
+    lto = ("-dlto",) if job.kind is Kind.LTOIR else ()
     with _lock:
         return _dialect(library, (f"--gpu-architecture={job.arch}", *options, *lto))
 

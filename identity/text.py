@@ -1,0 +1,14 @@
+"""Counts and lists as messages give them."""
+
+from collections.abc import Sequence
+
+
+def count(number: int, thing: str, things: str = "") -> str:
+    return f"{number} {thing if number == 1 else things or thing + 's'}"
+
+
+def abridged(lines: Sequence[str], most: int) -> list[str]:
+    """The first `most` lines, and one that counts the rest."""
+    if len(lines) <= most:
+        return list(lines)
+    return [*lines[:most], f"and {len(lines) - most} more"]
