@@ -258,3 +258,36 @@ kernels = captured(step).guard.launches.kernels
 print(json.dumps([kernel.code and kernel.code.name for kernel in kernels]))
 """
     assert run(tmp_path, program) == [["libtorch_cuda", "libcublasLt", None]]
+
+
+def test_uninstall_takes_its_hooks_off_unless_a_graph_from_capture_needs_them(tmp_path):
+    program = f"""{PRELUDE}
+from identity.graph.torch import capture
+def hooked():
+    return [n for n, f in vars(torch._C).items() if "cuda" in n and hasattr(f, "__wrapped__")]
+a, b = (torch.ones(shape, device="cuda") for shape in [(16, 1 << 16), (1 << 16, 16)])
+stream = torch.cuda.Stream()
+torch.cuda.synchronize()
+with torch.cuda.stream(stream):
+    a @ b  # cuBLAS splits K, through the workspace that it now allocates
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph, stream=stream):
+    a @ b
+assert len(hooked()) == 2
+identity.uninstall()
+graph.replay()
+assert hooked() == []
+
+identity.install()
+graph.replay()
+assert len(hooked()) == 2
+with capture(stream=stream) as explicit:
+    a @ b
+identity.uninstall()
+explicit.replay()
+torch.cuda.synchronize()
+torch._C._cuda_clearCublasWorkspaces()
+for guard in explicit.guard, graph.guard:
+    assert guard.changes()[0].subject.startswith("a workspace")
+"""
+    run(tmp_path, program)

@@ -1,6 +1,7 @@
 """Policies: declaring them, their identity, and what they refuse."""
 
 import functools
+from unittest import mock
 
 import attrs
 import pytest
@@ -9,7 +10,7 @@ import identity
 from identity import PolicyError, policies
 from identity.cuda import device
 from identity.errors import InputError
-from identity.policies import Candidate, Contracts, Route, declared
+from identity.policies import Candidate, Contracts, Route, declared, numerics
 from identity.records import digest, from_json, to_json
 
 
@@ -126,3 +127,11 @@ def test_attention_determinism_and_the_workspace_are_in_pytorchs_policy(monkeypa
         torch._C._set_deterministic_algorithms(False)
     assert (fields["cublas_workspace"], fields["deterministic"]) == (":4096:8", True)
     assert (fields["flash_attention"], fields["math_attention"]) == (False, True)
+
+
+def test_the_workspace_is_read_from_an_environment_that_the_program_has_replaced():
+    pytest.importorskip("torch")
+    before = [read() for read in numerics.readers()]
+    with mock.patch("os.environ", {"CUBLAS_WORKSPACE_CONFIG": ":16:8"}):
+        assert policies.live()[-1].fields["cublas_workspace"] == ":16:8"
+        assert [read() for read in numerics.readers()] != before

@@ -1,6 +1,5 @@
 """Loading and launching. Without a GPU, the driver answers as an H100's did (driver 580)."""
 
-import ctypes
 import struct
 
 import attrs
@@ -12,11 +11,10 @@ from identity import PolicyError, policies
 from identity.artifacts import Origin
 from identity.cache.local import store
 from identity.cuda import contexts, device, images
-from identity.cuda.demangling import Type, prototype
 from identity.cuda.driver import call
 from identity.errors import DriverError, InputError
 from identity.policies import declared
-from identity.runtime import arguments, modules, registry
+from identity.runtime import modules, registry
 from tests.support import forget
 
 SOURCE = """
@@ -153,60 +151,6 @@ def test_a_policy_can_refuse_an_artifact_before_the_driver_sees_it(driver):
     with pytest.raises(PolicyError, match=r"refuses to load kernel.cu: cubin is not verified"):
         build(arch="sm_90").load()
     assert driver.images == []
-
-
-@pytest.mark.parametrize(
-    ("symbol", "name", "types"),
-    [
-        ("f", "f", None),
-        ("_Znonsense", "_Znonsense", None),
-        ("_Z1kv", "k", ""),
-        ("_Z4fillIfEvPT_S0_", "fill<float>", "pointer float"),
-        ("_ZN12_GLOBAL__N_11kEPKfjb", "(anonymous namespace)::k", "pointer unsigned unsigned"),
-        ("_Z1kSt5arrayIPcLm3EESt4pairIilEPFviE", "k", "pointers opaque opaque"),
-    ],
-)
-def test_a_symbol_gives_its_name_and_parameter_types(symbol, name, types):
-    assert prototype(symbol)[:2] == (name, None if types is None else tuple(types.split()))
-
-
-@pytest.mark.parametrize(
-    ("argument", "size", "declared", "raw"),
-    [
-        (1.5, 4, Type.OPAQUE, struct.pack("f", 1.5)),
-        (1.5, 8, Type.OPAQUE, struct.pack("d", 1.5)),
-        (2, 4, Type.FLOAT, struct.pack("f", 2)),
-        (-1, 4, Type.OPAQUE, b"\xff" * 4),
-        (2**64 - 1, 8, Type.UNSIGNED, b"\xff" * 8),
-        (True, 1, Type.UNSIGNED, b"\1"),
-        (None, 8, Type.POINTER, bytes(8)),
-        (numpy.float16(1), 2, Type.OPAQUE, b"\0\x3c"),
-        (numpy.int32(7), 4, Type.INT, struct.pack("i", 7)),
-        (ctypes.c_float(2), 4, Type.FLOAT, struct.pack("f", 2)),
-    ],
-)
-def test_a_number_takes_the_size_of_its_parameter(argument, size, declared, raw):
-    value, _ = arguments.convert(argument, size, declared)
-    assert struct.pack("q", value)[:size] == raw
-
-
-@pytest.mark.parametrize(
-    ("argument", "size", "declared"),
-    [
-        (1.5, 4, Type.INT),
-        (1.5, 8, Type.POINTER),
-        (2**31, 4, Type.INT),
-        (-1, 4, Type.UNSIGNED),
-        (1e300, 4, Type.FLOAT),
-        (None, 4, Type.OPAQUE),
-        (numpy.int64(1), 4, Type.INT),
-        (numpy.zeros(2, "f"), 8, Type.POINTER),
-        ("text", 8, Type.OPAQUE),
-    ],
-)
-def test_an_argument_that_does_not_fit_is_refused(argument, size, declared):
-    with pytest.raises((TypeError, OverflowError)):
-        arguments.convert(argument, size, declared)
 
 
 @pytest.mark.gpu

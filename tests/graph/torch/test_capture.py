@@ -359,3 +359,15 @@ def test_another_model_as_an_argument_is_not_given_the_first_ones_graph(x):
         for _ in range(3):
             assert graphed(model, -x).equal(model(-x))
     assert graphed.captures == 2
+
+
+def test_an_argument_that_only_compares_equal_is_captured_again(x):
+    graphed, counts = Graphed(lambda x, by: x * by, warmup=1), x.int()
+    for by in 2, 2.0, 0.0, -0.0:
+        for _ in range(3):
+            result, plain = graphed(counts, by), counts * by
+            assert (result.dtype, result.signbit().tolist()) == (
+                plain.dtype,
+                plain.signbit().tolist(),
+            )
+    assert graphed.captures == 4

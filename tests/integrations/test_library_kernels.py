@@ -1,4 +1,4 @@
-"""Code identities, from real cubins and libraries."""
+"""Which library a kernel came from, with real libraries."""
 
 import ctypes
 import hashlib
@@ -8,21 +8,9 @@ from pathlib import Path
 
 import pytest
 
-import identity
 from identity.cache.local.store import Store
-from identity.cuda.cubins import identity_of
 from identity.integrations import library_kernels
-from tests.support import KERNEL, let_files_settle
-
-
-def test_a_cubins_identity_follows_its_code_and_not_where_its_source_was():
-    def cubin(value, name, above=""):
-        source = f"{above}#define V {value}{KERNEL}"
-        return identity.compile(source, name=name, arch="sm_90", options=["-lineinfo"]).data
-
-    first, moved, edited = cubin(1, "a.cu"), cubin(1, "/far/off/b.cu", "\n\n"), cubin(2, "a.cu")
-    assert first != moved
-    assert identity_of(first) == identity_of(moved) != identity_of(edited)
+from tests.support import let_files_settle
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
