@@ -1,10 +1,11 @@
+import gc
 import os
 
 import pytest
 from hypothesis import settings
 
 from identity import errors
-from identity.cuda import device
+from identity.cuda import device, driver
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -24,6 +25,16 @@ def store_dir(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("IDENTITY_CACHE_DIR", str(path))
     monkeypatch.setattr(errors, "_warned", set())
     return path
+
+
+@pytest.fixture
+def recorded_driver(monkeypatch):
+    from tests.cuda.recorded import RecordedDriver
+
+    if not driver.newest("cuGraphGetEdges", "_v2").endswith("Edges"):
+        pytest.skip("the recording has the calls of CUDA 13")
+    yield RecordedDriver(monkeypatch)
+    gc.collect()  # A graph that is left must be destroyed by the driver that made it.
 
 
 @pytest.fixture

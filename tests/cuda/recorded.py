@@ -23,7 +23,7 @@ def _document():
 def _decoded(value):
     match value:
         case {"enum": kind, "name": name}:
-            return getattr(driver.api(), kind)[name]
+            return getattr(getattr(driver.api(), kind), name)
         case {"bytes": digits}:
             return bytes.fromhex(digits)
         case {"fields": fields}:

@@ -47,10 +47,11 @@ def test_results_are_bit_identical_and_cupys_own_headers_raise_no_warning(tmp_pa
 
 def test_the_image_is_cupys_own_and_the_next_process_compiles_nothing(tmp_path):
     program = f"""{PRELUDE}
-from identity.integrations import cupy_modules
+from identity.runtime import registry
 edit(1); raw(); cupy.arange(4.0).sum()
-print(json.dumps(sorted({{artifact.origin for artifact in cupy_modules.artifacts()}})))
-ours = next(a.data for a in cupy_modules.artifacts() if a.name == "k.cu")
+artifacts = [loaded.artifact for loaded in registry.loaded()]
+print(json.dumps(sorted({{artifact.origin for artifact in artifacts}})))
+ours = next(a.data for a in artifacts if a.name == "k.cu")
 identity.uninstall()
 options = cupy._core.core.assemble_cupy_compiler_options(OPTIONS) + ("-ftz=true",)
 theirs, _ = cupy.cuda.compiler.compile_using_nvrtc(SOURCE, options)
