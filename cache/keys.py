@@ -93,5 +93,6 @@ def spell(revisions: Mapping[str, object] | None) -> dict[str, str]:
 def working_directory() -> str:
     try:
         return os.getcwd()
-    except FileNotFoundError:  # removed under a process that may well use absolute paths alone
+    except FileNotFoundError:
+        # The folder was removed, which does no harm to a program that uses absolute paths.
         return ""

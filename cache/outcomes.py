@@ -1,4 +1,4 @@
-"""What follows from a hit, a miss or a finding: counters, the log, warnings and errors."""
+"""The counters, log lines, warnings and errors of a hit, a miss or a finding."""
 
 from collections.abc import Callable
 
@@ -39,7 +39,7 @@ def count_findings(store: Store, artifact: Artifact) -> None:
 
 
 def deliver(artifact: Artifact, strict: bool | None) -> Artifact:
-    """The last step for an artifact that did not come from memory."""
+    """Report an artifact's findings and register it. A hit in memory has done both already."""
     _report_findings(artifact, strict)
     registry.add_served(artifact)
     return artifact

@@ -1,4 +1,4 @@
-"""Past memory, an artifact comes from the private store, else the remote, else a build."""
+"""After a miss in memory, an artifact comes from the store, the remote or a build."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -26,7 +26,7 @@ def obtain(
 ) -> Artifact:
     """One process of a machine fetches or builds, and the others find what it stored.
 
-    `subject` is the digest of what is asked for. `adopt` judges and files a signed entry. `build`
+    `subject` is the digest of what is asked for. `adopt` checks and stores a signed entry. `build`
     is handed a way to let waiting processes go, should its result not be cacheable.
     """
     store.reopen()
@@ -49,7 +49,8 @@ def obtain(
 def _remote(store: Store) -> "Remote | None":
     if store.path is None or not settings.text("IDENTITY_REMOTE"):
         return None
-    from identity.cache.shared import remote  # with it come cryptography and fsspec
+    # This import is slow, as it brings in cryptography and fsspec.
+    from identity.cache.shared import remote
 
     try:
         return remote.current()

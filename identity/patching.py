@@ -19,7 +19,8 @@ def replace(undo: ExitStack, owner: object, name: str, value: object) -> None:
 
     @undo.callback
     def restore() -> None:
-        if getattr(owner, name) is value:  # else another tool has built on it since
+        # If another tool has wrapped our value since, restoring would remove its wrapper too.
+        if getattr(owner, name) is value:
             setattr(owner, name, original)
 
 

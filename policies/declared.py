@@ -24,7 +24,7 @@ from identity.records import (
 )
 from identity.records.declaration import added_defaults
 
-TORCH = "torch"  # PyTorch's numeric policy is read from PyTorch, never declared
+TORCH = "torch"  # PyTorch's numeric policy is read from PyTorch, and is never declared.
 
 
 @record("identity.live-policy")
@@ -64,7 +64,8 @@ class _Declared:
         return self._made[ordinal]
 
 
-# Replaced, never changed, so that a guard can tell by one comparison that nothing was declared.
+# This dict is replaced and never changed, so a guard can tell by one comparison that no policy was
+# declared or withdrawn.
 _declared: dict[str, _Declared] = {}
 _lock = threading.Lock()
 

@@ -25,7 +25,8 @@ def _variable(name: str) -> Any:
 
 
 def _precision(precision: str) -> str:
-    return "ieee" if precision == "none" else precision  # "none" is how it starts out
+    # PyTorch's default is "none", which means IEEE.
+    return "ieee" if precision == "none" else precision
 
 
 @record("identity.torch-numerics")

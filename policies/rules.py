@@ -93,7 +93,7 @@ def read(path: str | os.PathLike[str]) -> Rules:
     table = _own_table(document, path)
     if table is None and path.name == "pyproject.toml":
         raise InputError(f"{path} has no [tool.identity] table")
-    if not document:  # or a file that was cut short would pass every audit
+    if not document:  # Without this check, a file that was cut short would pass every audit.
         raise InputError(f"{path} holds no rules")
     return _rules(document if table is None else table, path)
 
@@ -134,7 +134,8 @@ def _parse(path: Path) -> dict[str, Any]:
 def _own_table(document: dict[str, Any], path: Path) -> Any:
     if not isinstance(tools := document.get("tool"), dict):
         return None
-    for name in tools.keys() - {"identity"}:  # rules under a misspelt name would pass every audit
+    # Rules under a misspelt name would be ignored, and so pass every audit.
+    for name in tools.keys() - {"identity"}:
         if difflib.get_close_matches(name.lower(), ("identity", "kernel-identity"), cutoff=0.85):
             raise InputError(f"{path} has a table tool.{name}; did you mean tool.identity?")
     return tools.get("identity")

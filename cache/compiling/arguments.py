@@ -85,18 +85,18 @@ def _read(path: os.PathLike[str]) -> bytes:
 
 
 def _clean(text: str | bytes, name: str) -> bytes:
-    """The text as the compiler gets it: no byte-order mark, which NVRTC rejects, and LF ends."""
+    """The text without a byte-order mark, which NVRTC rejects, and with LF line ends."""
     if not isinstance(text, str | bytes):
         raise InputError(f"the header {name} is a {type(text).__name__}; pass its text")
     data = text.encode(errors="surrogateescape") if isinstance(text, str) else text
-    if b"\0" in data:  # NVRTC would stop reading there, without a word
+    if b"\0" in data:  # NVRTC would silently stop reading at the NUL.
         line = data.count(b"\n", 0, data.index(b"\0")) + 1
         raise InputError(f"{name}:{line} holds a NUL byte; if it is UTF-16, save it as UTF-8")
     return data.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
 
 
 def _texts(values: PathLike | Iterable[PathLike], argument: str) -> tuple[str, ...]:
-    """One text stands for itself, not for its letters."""
+    """A single text is one value, and not a sequence of letters."""
     if not values:
         return ()
     try:

@@ -51,7 +51,8 @@ def build(toolchain: Toolchain, job: Job, on_refusal: Callable[[], None]) -> Bui
     try:
         output = toolchain.compile(job)
     except Exception:
-        wait([pending])  # or a program that now exits would leave the analyser's temporary files
+        # If the program exited now, the analyser's temporary files would be left behind.
+        wait([pending])
         raise
     analysis = pending.result()
 
@@ -61,8 +62,8 @@ def build(toolchain: Toolchain, job: Job, on_refusal: Callable[[], None]) -> Bui
     findings = (*_unknown_parts(toolchain), *analysis.findings) or _changed(reader)
     paths = [locate(name, job.roots) for name in reader.seen]
     if not findings and any(map(_may_have_changed(is_recent), paths)):
-        # A header may have come and gone unseen, or someone just writes logs beside the source.
-        # A second compile, with the same state seen before and after it, tells which.
+        # A header may have appeared and gone unseen, or someone may only be writing logs beside the
+        # source. To tell which, we compile again, and check the files before and after that.
         first, output = output, toolchain.compile(job)
         findings = _changed(reader) or (() if first.data == output.data else (_moving(job.name),))
     findings = findings or tuple(_unlisted(output, reader))
@@ -100,7 +101,7 @@ def _changed(reader: Reader) -> tuple[Finding, ...]:
 
 
 def _is_still(path: str, before: Seen | None) -> bool:
-    """By stamp, not by content alone: an edit that was undone may still have been compiled."""
+    """The stamp is compared too, because an edit that was undone may still have been compiled."""
     try:
         if before is None:
             return not os.path.exists(path) or os.path.isdir(path)
@@ -139,7 +140,7 @@ def _may_have_changed(is_recent: Callable[[os.stat_result], bool]) -> Callable[[
 
 
 def _unlisted(output: Output, reader: Reader) -> Iterator[Finding]:
-    """The compiler's own list of what it read, as a second opinion on the manifest."""
+    """Files that the compiler says it read, but that the manifest lacks."""
     listed = {seen.inode for seen in reader.seen.values() if seen}
     for path in sorted(output.read or ()):
         if not os.path.exists(path) or stamp(os.stat(path))[:2] not in listed:
@@ -148,17 +149,19 @@ def _unlisted(output: Output, reader: Reader) -> Iterator[Finding]:
 
 
 def _shows_paths(job: Job, reader: Reader, data: bytes) -> bool:
-    if job.kind not in (Kind.CUBIN, Kind.PTX):  # compressed or encoded, so we could not tell
+    # Other kinds are compressed or encoded, so a path in them cannot be found.
+    if job.kind not in (Kind.CUBIN, Kind.PTX):
         return True
     files = [locate(name, job.roots) for name, seen in reader.seen.items() if seen]
     paths = map(os.path.normpath, [os.path.join(job.roots[0], job.name), *files])
-    # Only the last step is sure to be spelled as we spell it. With its slash, <tuple> is not
-    # mistaken for part of a symbol.
+    # The compiler may spell the folders differently, so we look only for the last part of each
+    # path. Its slash is kept, so that <tuple> is not mistaken for part of a symbol.
     return _shows(job, data, {path[max(path.rfind("/"), 0) :] for path in paths})
 
 
 def _shows(job: Job, data: bytes, texts: Iterable[str]) -> bool:
     needles = [os.fsencode(text) for text in texts]
-    if job.kind is Kind.PTX:  # which spells a string as {107, 46, 99, 117}
+    # PTX spells a string as a list of numbers, such as {107, 46, 99, 117}.
+    if job.kind is Kind.PTX:
         needles += [", ".join(map(str, needle)).encode() for needle in needles]
     return any(needle in data for needle in needles)

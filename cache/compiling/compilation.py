@@ -72,7 +72,7 @@ def compile(
 
 
 class Compilation:
-    """One job on its way through the tiers."""
+    """One job, which is looked for in memory, the store and the remote before it is compiled."""
 
     def __init__(
         self, store: Store, tools: Toolchain, job: Job, revisions: Mapping[str, str]
@@ -130,7 +130,7 @@ class Compilation:
 
     def _serve(self, request: Request, artifact: Artifact, proof: Witness | None) -> Artifact:
         assert artifact.inputs is not None
-        # The same identity, but with this machine's paths in it.
+        # The request has the same digest as the stored one, but it holds this machine's paths.
         artifact = attrs.evolve(
             artifact,
             inputs=replace(artifact.inputs, request=request),

@@ -14,7 +14,7 @@ from identity.records import diff, record
 from identity.toolchain.job import Compiler
 from identity.toolchain.options import PASSING
 
-_REASONS_SHOWN = 10  # a new toolkit changes hundreds of headers
+_REASONS_SHOWN = 10  # A new toolkit changes hundreds of headers.
 
 
 @record("identity.explanation")
@@ -34,7 +34,8 @@ def explain(store: Store, request: Request, roots: tuple[str, ...]) -> Explanati
         if earlier.inputs:
             before = earlier.inputs.request
             reasons = [*differences(earlier.inputs, request, reader)]
-            # Another compiler, or another text under the same name, is one reason but far away.
+            # Another compiler or another source is only one reason, but makes the build a poor
+            # comparison.
             far = before.compiler.name != request.compiler.name, before.source != request.source
             compared.append(((*far, len(reasons)), earlier.key, reasons))
     if not compared:
@@ -62,7 +63,7 @@ def differences(earlier: CompileKey, request: Request, reader: Reader) -> Iterat
                 title = " ".join(path).replace("folders", "number of include folders")
                 yield f"{title} {_shown(change.before)} -> {_shown(change.after)}"
     yield from _compiler(before.compiler, request.compiler)
-    # Otherwise its rooted names mean other folders, or files that this compiler does not read.
+    # With other folders or another compiler, the earlier manifest's names would mean other files.
     if (before.folders, before.compiler.name) == (request.folders, request.compiler.name):
         yield from _headers(earlier.manifest, reader)
     if (place := earlier.location) and not place.is_here(tuple(reader.roots)):

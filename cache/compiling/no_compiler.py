@@ -92,7 +92,7 @@ def _inputs(artifact: Artifact) -> CompileKey:
 
 
 def _placed(artifacts: Iterable[Artifact], job: Job) -> Iterator[Artifact]:
-    """Each with the caller's folders, and then the toolkit's as the signer had them."""
+    """The artifacts, with the caller's folders and then the signer's toolkit as their roots."""
     for artifact in artifacts:
         if artifact.inputs:
             roots = (*job.roots, *artifact.roots[portable_request(artifact).folders :])
@@ -105,7 +105,7 @@ def _is_in_place(artifact: Artifact) -> bool:
 
 
 def _expected(artifact: Artifact) -> Manifest:
-    """Its manifest, in which the compiler's own headers are absent if this machine lacks them."""
+    """The artifact's manifest, with the compiler's own headers marked absent where they are."""
     manifest, users = _inputs(artifact).manifest, portable_request(artifact).folders
     has_host = _inputs(artifact).request.compiler.name == "nvcc"
     gone = {

@@ -15,7 +15,7 @@ from identity.errors import InputError
 
 _KEY = slot(EntryType.COUNTERS)
 _SWEEP_EVERY = 24 * 3600
-LOW_WATER = 0.9  # evicting to just under the cap would mean a scan for every new entry
+LOW_WATER = 0.9  # Evicting to just under the cap would mean a scan for every new entry.
 
 
 def size_cap() -> int:
@@ -24,11 +24,11 @@ def size_cap() -> int:
 
 
 def flush(store: Store, timeout: float = 0.05) -> None:
-    """Write down what this process has counted and used, and evict if the store is over its cap."""
+    """Save what this process has counted and used, and evict if the store is over its cap."""
     if store.directory is None:
         return
     while store.used:
-        with contextlib.suppress(KeyError):  # another thread took the last one
+        with contextlib.suppress(KeyError):  # Another thread may take the last one.
             store.directory.touch("{1}.{0}".format(*store.used.pop()))
     if not any(dict(store.counts).values()):
         return
@@ -54,7 +54,8 @@ def updating(store: Store, timeout: float = 5) -> Iterator[Counter[str]]:
         totals = Counter[str](entry.metadata if entry else {})
         mine = dict(store.counts)
         totals.update(mine)
-        if lock.timed_out:  # the holder is sweeping, so we need not, and our counts can wait
+        # The lock's holder is evicting already, so we skip that and save our counts later.
+        if lock.timed_out:
             totals["bytes"], totals["swept-at"] = 0, int(time.time())
         yield totals
         if not lock.timed_out and store.put_value(EntryType.COUNTERS, _KEY, dict(totals)):
@@ -64,5 +65,5 @@ def updating(store: Store, timeout: float = 5) -> Iterator[Counter[str]]:
 @atexit.register
 def _flush_all() -> None:
     for store in stores.opened():
-        with contextlib.suppress(InputError):  # a bad setting has been reported by a compile
+        with contextlib.suppress(InputError):  # A compile has reported the bad setting already.
             flush(store, timeout=1)

@@ -21,11 +21,11 @@ class PrivateDirectory:
         self.path, real = path, Path(os.path.realpath(path))
         for ancestor in (*Path(path).parents, *real.parents):
             _check_ancestor(ancestor)
-        # Not makedirs: under umask 0 it would make the very ancestors that are refused.
+        # We avoid makedirs, because under umask 0 it would make ancestors that we then refuse.
         for folder in filterfalse(Path.exists, (*reversed(real.parents), real)):
             folder.mkdir(mode=0o700 if folder == real else 0o775, exist_ok=True)
         self._fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-        # Not at exit: the counters are written then.
+        # The descriptor stays open at exit, because the counters are written then.
         weakref.finalize(self, os.close, self._fd).atexit = False
 
         status, quoted = os.fstat(self._fd), shlex.quote(path)
@@ -35,7 +35,8 @@ class PrivateDirectory:
                 "set IDENTITY_CACHE_DIR to a folder of your own"
             )
         if status.st_mode & 0o077:
-            # What a plain mkdir leaves is taken over: nobody else can have put anything in it.
+            # An empty folder that only its owner can write is made private, since nobody else can
+            # have put anything in it. A plain mkdir leaves such a folder.
             if status.st_mode & 0o022 or os.listdir(self._fd):
                 mode = stat.S_IMODE(status.st_mode)
                 raise StoreError(
@@ -46,7 +47,7 @@ class PrivateDirectory:
     def was_removed(self) -> bool:
         try:
             return os.fstat(self._fd).st_nlink == 0
-        except OSError:  # how NFS says it
+        except OSError:  # On NFS, fstat fails for a folder that was removed.
             return True
 
     def read(self, name: str) -> bytes:
@@ -78,7 +79,8 @@ class PrivateDirectory:
         return os.open(name, os.O_RDWR | os.O_CREAT | _SAFELY | flags, 0o600, dir_fd=self._fd)
 
     def touch(self, name: str) -> None:
-        with contextlib.suppress(OSError):  # gone, or read-only: only the order of eviction suffers
+        # If the file is gone or read-only, only the order of eviction suffers.
+        with contextlib.suppress(OSError):
             os.utime(name, dir_fd=self._fd, follow_symlinks=False)
 
     def remove(self, name: str) -> None:
@@ -86,7 +88,8 @@ class PrivateDirectory:
             os.unlink(name, dir_fd=self._fd)
 
     def scan(self) -> Iterator[tuple[str, os.stat_result]]:
-        # A descriptor of its own: threads and forks that shared one would share its position.
+        # Each scan opens its own descriptor, since threads and forks would otherwise share a
+        # position.
         descriptor = os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=self._fd)
         try:
             for name in os.listdir(descriptor):

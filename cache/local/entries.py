@@ -18,12 +18,12 @@ class EntryType(enum.StrEnum):
     INDEX = "index"  # the keys that were built for a request, or under a name
     WITNESS = "witness"  # file stamps that lead straight to a key
     HASH = "hash"  # the content hash of a big file
-    COUNTERS = "tally"  # the value is part of version 1's file names
+    COUNTERS = "tally"  # Version 1 has this word in its file names.
 
 
 @record("identity.store-slot")
 class _Slot:
-    shelf: EntryType  # the field's name is part of the digest, so it cannot change
+    shelf: EntryType  # This name is part of the digest, so it cannot change.
     subject: Any
 
 
@@ -46,7 +46,7 @@ class File(NamedTuple):
 
 
 def files(directory: PrivateDirectory) -> list[File]:
-    """Everything that the store wrote, bar its counters, least recently used first."""
+    """Everything that the store wrote, except its counters, least recently used first."""
     found = [
         File(name, match[1], EntryType(match[2]), bool(match[3]), status)
         for name, status in directory.scan()

@@ -33,7 +33,7 @@ class Lock:
             if self._directory:
                 _descriptors[self] = self._directory.create(LOCK_FILE)
                 self._wait(_descriptors[self])
-        except OSError:  # a read-only store, or a file system without locks
+        except OSError:  # The store is read-only, or its file system has no locks.
             self.release()
         except BaseException:
             self.release()

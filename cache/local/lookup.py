@@ -1,7 +1,7 @@
-"""Finding the stored artifact for a request, and filing a new one.
+"""Finding the stored artifact for a request, and storing a new one.
 
-Indexes and witnesses only point the way. What vouches for an artifact is that its key is the digest
-of this request with a manifest that holds here.
+Indexes and witnesses only say where to look. An artifact is served because its key is the digest of
+this request with a manifest that holds here.
 """
 
 from collections.abc import Iterator
@@ -16,7 +16,8 @@ from identity.cache.local.witness import Witness, witness
 from identity.headers.manifest import Reader
 from identity.records import digest
 
-# How many builds of one request, or under one name, are found again: branches, mostly.
+# This many builds of one request, or under one name, can be found again. They mostly come from
+# different branches.
 MAX_VARIANTS = 32
 
 
@@ -50,7 +51,7 @@ def confirm(artifact: Artifact, request: Request, roots: tuple[str, ...]) -> Rea
 def save_witness(
     store: Store, artifact: Artifact, request: Request, reader: Reader
 ) -> Witness | None:
-    """Leave a witness, so that the next process need not hash the headers."""
+    """Store a witness, so that the next process need not hash the headers."""
     if proof := witness(reader):
         key = _witness_slot(request, tuple(reader.roots))
         store.put_value(EntryType.WITNESS, key, (artifact.key, proof))

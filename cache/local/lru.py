@@ -10,7 +10,7 @@ from identity.cache.artifact import Artifact
 from identity.cache.local.entries import Files
 from identity.cache.local.witness import Witness
 
-# What a header's name, hash and stamp take, and an entry with no headers: measured, roughly.
+# These are rough measurements: of a header's name, hash and stamp, and of an entry without headers.
 _BYTES_PER_PATH = 500
 _BYTES_PER_ENTRY = 4000
 
@@ -64,7 +64,8 @@ class MemoryCache:
                     self._drop(call)
 
     def after_fork(self) -> None:
-        self._lock = threading.Lock()  # the thread that held the old one does not exist here
+        # The old lock may be held by a thread that does not exist in the child.
+        self._lock = threading.Lock()
 
     def _drop(self, call: Hashable) -> None:
         if held := self._held.pop(call, None):

@@ -1,4 +1,4 @@
-"""Looking after a store: what is in it, whether it is whole, and making room."""
+"""Maintenance of a store: what is in it, whether it is whole, and making room."""
 
 import contextlib
 from collections import Counter
@@ -102,7 +102,7 @@ def check(store: Store, *, repair: bool = False) -> Integrity:
             entry = envelope.unseal(directory.read(file.name), file.key)
             if file.type is EntryType.ARTIFACT:
                 from_entry(entry, Origin.DISK)
-        except FileNotFoundError:  # evicted meanwhile
+        except FileNotFoundError:  # The entry was evicted meanwhile.
             pass
         except (Damaged, OSError) as error:
             damaged[file.name] = str(error)
@@ -131,7 +131,7 @@ def clear(store: Store) -> eviction.Removal:
 
 @contextlib.contextmanager
 def _counted(store: Store) -> Iterator[Counter[str]]:
-    """The totals, up to date. Unlike a compile, upkeep reports a fault, as StoreError."""
+    """The current totals. Unlike a compile, maintenance reports a fault, as StoreError."""
     directory = store.require()
     counters.flush(store)
     try:

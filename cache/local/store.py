@@ -22,7 +22,7 @@ class Store:
         self.path = path
         self.memory = MemoryCache()
         self.hashes = FileHashes(self)
-        # Not yet on disk; `counters.flush` takes them there.
+        # `counters.flush` writes these two to disk.
         self.counts: Counter[str] = Counter()
         self.used: set[tuple[EntryType, str]] = set()
         self.directory: PrivateDirectory | None = None
@@ -74,7 +74,7 @@ class Store:
                 return True
         except StoreError as error:
             problem = str(error)
-        except FileNotFoundError:  # the cache was cleared under us
+        except FileNotFoundError:  # The store was cleared meanwhile.
             pass
         except OSError as error:
             if entry_type is EntryType.ARTIFACT:
@@ -142,7 +142,7 @@ def opened() -> list[Store]:
 
 def _start_afresh_in_child() -> None:
     for store in _stores.values():
-        store.counts.clear()  # the parent reports these
+        store.counts.clear()  # The parent reports these counts.
         store.memory.after_fork()
 
 

@@ -1,4 +1,4 @@
-"""Proof that a manifest still holds, for the price of one `stat` a header."""
+"""A witness proves that a manifest still holds, with one `stat` for each header."""
 
 import os
 from functools import cache

@@ -37,7 +37,8 @@ def export(
     _refuse_to_replace_other_files(path)
 
     def chosen() -> Iterator[Artifact]:
-        for file in entries.files(store.require()):  # oldest first, so that an import ends newest
+        # The oldest comes first, so that the newest is also imported last.
+        for file in entries.files(store.require()):
             if (
                 file.type is EntryType.ARTIFACT
                 and not file.temporary
@@ -100,7 +101,7 @@ def _require_room(store: Store, size: int) -> None:
 
 
 def _refuse_to_replace_other_files(path: Path) -> None:
-    """`cache export release.key` is an easy slip."""
+    """A slip such as `cache export release.key` must not overwrite the key."""
     if not path.exists():
         return
     if path.is_file():

@@ -118,7 +118,7 @@ def untrusted(signer: str) -> Damaged:
 
 
 def _is_coherent(artifact: Artifact) -> bool:
-    """A signature tells who wrote an entry, not that they wrote sense."""
+    """Whether an entry's inputs fit its key and its roots. A signature does not show that."""
     if (inputs := artifact.inputs) is None:
         return True
     try:
@@ -130,7 +130,7 @@ def _is_coherent(artifact: Artifact) -> bool:
             and (artifact.toolkit_roots or 0) in range(len(artifact.roots))
             and b"\0" not in os.fsencode("".join(paths))
         )
-    except (ValueError, TypeError, IndexError):  # names that are no text, or lead nowhere
+    except (ValueError, TypeError, IndexError):  # A name is not text, or refers to no root.
         return False
 
 

@@ -2,7 +2,7 @@
 
 An entry lies at <remote>/v1/<subject>/<key>.<signer>, where the subject is the digest of its
 request. Each build and each signer has an object of its own, so pushers never have to agree on an
-index. Names only point the way: what vouches for an entry is its signature, and then its manifest.
+index. A name only says where to look. An entry is trusted for its signature and its manifest.
 """
 
 import io
@@ -42,7 +42,7 @@ class _Backoff:
         return time.monotonic() < self._until
 
     def begin(self) -> None:
-        if not self:  # threads that fail together are one fault
+        if not self:  # Threads that fail together count as one fault.
             self._length = min(2 * self._length or _BACKOFF, _LONGEST_BACKOFF)
             self._until = time.monotonic() + self._length
 
@@ -54,10 +54,10 @@ class Remote:
     def __init__(self, url: str) -> None:
         """Raises InputError if the URL, a key or the installation will not do."""
         self._transport = Transport(url)
-        self.url = url  # now known to hold no secret
+        self.url = url  # Transport has refused any URL that could hold a secret.
         self._key, self._trusted = trust.signing_key(), trust.trusted_keys()
         self._timeout = settings.seconds("IDENTITY_REMOTE_TIMEOUT", 10)
-        # Apart, since one who may not write can still read.
+        # Reading and writing back off separately, since a user who may not write can still read.
         self._reading, self._writing = _Backoff(), _Backoff()
         self._there: set[str] = set()  # the names of objects that were fetched or pushed
 
@@ -68,7 +68,7 @@ class Remote:
     def fetch(
         self, store: Store, subject: str, adopt: Callable[[Artifact], Artifact | None]
     ) -> Artifact | None:
-        """What `adopt` makes of the newest trusted entry that it accepts."""
+        """Offer each trusted entry to `adopt`, newest first, and return its first result."""
         if self._reading:
             return None
         deadline, artifact = time.monotonic() + self._timeout, None
@@ -94,7 +94,7 @@ class Remote:
         return artifact
 
     def offer(self, store: Store, artifact: Artifact) -> None:
-        """Push, if this machine signs and the remote is well."""
+        """Push, if this machine has a signing key and the remote has not failed lately."""
         if self.pushes and artifact.key and not (self._reading or self._writing):
             try:
                 self._push(artifact)
@@ -114,7 +114,7 @@ class Remote:
     def _of_trusted_signers(
         self, listed: list[Object]
     ) -> tuple[list[tuple[str, Object]], str | None]:
-        """The objects that claim a trusted signer, by key, and why the others are passed over."""
+        """The objects whose names claim a trusted signer, by key, and why others are refused."""
         signers = {signer[:_SIGNER_DIGITS] for signer in self._trusted}
         named = [(match, found) for found in listed if (match := _NAME.fullmatch(found.name))]
         ours = [(match[1], found) for match, found in named if match[2] in signers]

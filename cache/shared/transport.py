@@ -40,7 +40,7 @@ class Transport:
         self._protocol = match["protocol"] or "file"
         self._root = (match["path"] or match[3]).rstrip("/")
         try:
-            # Now, since a slow import must not count as a slow remote.
+            # The import happens now, so that its time does not count against the remote's timeout.
             import fsspec
 
             kind = fsspec.get_filesystem_class(self._protocol)
@@ -58,7 +58,8 @@ class Transport:
         path = f"{self._root}/{folder}"
 
         def on_s3(system: Any, limit: dict[str, float]) -> list[tuple[Any, str, int]]:
-            # One request. Given an empty folder, `ls` goes on to list the whole cache.
+            # This takes one request, whereas `ls` of an empty folder goes on to list the whole
+            # cache.
             bucket, prefix = path.split("/", 1)
             page = system.call_s3("list_objects_v2", Bucket=bucket, Prefix=f"{prefix}/", **limit)
             return [(o["LastModified"], o["Key"], o["Size"]) for o in page.get("Contents", ())]
@@ -68,7 +69,8 @@ class Transport:
                 found = system.ls(path, detail=True, **limit)
             except FileNotFoundError:
                 if not may_be_new:
-                    system.info(self._root)  # not mounted, or misspelt
+                    # This raises if the remote is not mounted, or is misspelt.
+                    system.info(self._root)
                 return []
             return [(o["mtime"], o["name"], o["size"]) for o in found if o["type"] == "file"]
 
@@ -105,14 +107,15 @@ class Transport:
         self._call(put, deadline)
 
     def _call(self, work: Callable[[Any, dict[str, float]], T], deadline: float) -> T:
-        """On a thread that nobody waits for at exit: a hung NFS mount cannot be interrupted."""
+        """Runs `work` on a daemon thread, because a hung NFS mount cannot be interrupted."""
         answer: Future[T] = Future()
         left = deadline - time.monotonic()
 
         def run() -> None:
             try:
                 system = self._system = self._system or self._open()
-                # A network client is cancelled as well, with its retries and its download.
+                # A network client gets the timeout too, so that it stops its retries and its
+                # download.
                 answer.set_result(work(system, {"timeout": left} if system.async_impl else {}))
             except BaseException as error:
                 answer.set_exception(error)
@@ -134,7 +137,7 @@ def _options(protocol: str, given: dict[str, Any]) -> dict[str, Any]:
         session = AioSession(profile=given.get("profile"))
         if (settings.text("AWS_EC2_METADATA_DISABLED") or "").lower() != "false":
             session.get_component("credential_provider").remove("iam-role")
-        # One retry, not four: a thousand ranks should not make an overloaded server's day worse.
+        # We retry once, not four times, so that a thousand ranks do not add to a server's overload.
         config = {"retries": {"total_max_attempts": 2}, **given.get("config_kwargs", {})}
         return {**given, "session": session, "config_kwargs": config}
     if protocol != "file":
@@ -144,10 +147,10 @@ def _options(protocol: str, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _cause(error: BaseException) -> str:
-    """By kind alone: the text can hold an endpoint's password, a key id or a signed URL."""
+    """The kind of an error. Its text can hold a password, a key id or a signed URL."""
     if isinstance(error, TimeoutError):
         return "no answer within IDENTITY_REMOTE_TIMEOUT"
     if isinstance(error, OSError) and error.errno and not error.__cause__:
         return os.strerror(error.errno)
-    cause = type(error.__cause__).__name__  # for S3, such as NoSuchBucket
+    cause = type(error.__cause__).__name__  # For S3, this is a name such as NoSuchBucket.
     return type(error).__name__ if cause in ("NoneType", "ClientError") else cause

@@ -10,7 +10,7 @@ from identity.graph.memory.allocations import Binding
 from identity.records import label, record
 from identity.text import count
 
-_SHOWN = 10  # a reloaded model changes hundreds of things; `.changes` has them all
+_SHOWN = 10  # A reloaded model changes hundreds of things. The error's `changes` has them all.
 
 
 class Cause(enum.StrEnum):

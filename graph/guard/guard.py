@@ -27,7 +27,7 @@ def live() -> "tuple[Guard, ...]":
 
 
 class _Memory:
-    """A graph's bindings. Apart from the guard, so that probes refer to it without a cycle."""
+    """A graph's bindings. Monitors refer to this and not to the guard, which avoids a cycle."""
 
     def __init__(self, bindings: Sequence[Binding]) -> None:
         self.bindings = tuple(bindings)
@@ -74,10 +74,10 @@ class Guard:
         self._memory = _Memory(bindings)
         self._monitors = [*(watching.monitor(w, self._memory.at) for w in watchers), *monitors]
         self._warned: tuple[Change, ...] = ()
-        # The last reading and what followed from it, together, so that threads see both or neither.
+        # The last reading and its changes are one value, so that other threads see both or neither.
         self._last: tuple[object, tuple[Change, ...]]
         self._arm()
-        # The watchers have only just looked, so the first replay need not have them look again.
+        # The watchers have just described everything, so the first replay need not ask them again.
         with contextlib.suppress(Exception):
             self._last = list(map(call, self._readers)), self._work_out(monitors)
         captured.guards[id(self)] = self
@@ -100,7 +100,8 @@ class Guard:
             reading = list(map(call, self._readers))
             if reading == seen:
                 return changes
-        except Exception:  # what is watched has changed its shape, or a user's function raised
+        except Exception:
+            # A watched object has changed its structure, or a user's function raised.
             reading = None
         changes = self._work_out(self._monitors)
         self._last = reading, changes
@@ -111,7 +112,7 @@ class Guard:
         for source in [*(monitor.changes for monitor in monitors), self._memory.changes]:
             try:
                 for change in source():
-                    # A weight that was replaced is usually freed too; once is enough.
+                    # A weight that was replaced is usually freed too, and is reported only once.
                     found.setdefault(change.subject, change)
             except Exception as problem:
                 subject = "something that is watched"

@@ -18,14 +18,14 @@ _postponed: list[list[object]] = []
 def keeping_graphs() -> Iterator[None]:
     """Put off destroying guarded graphs, since doing that breaks a capture that is under way.
 
-    It is easily done: `with capture() as graph` in a loop drops the last graph just then.
+    This is common: `with capture() as graph` in a loop drops the previous graph at that moment.
     """
     _postponed.append([])
     try:
         yield
     finally:
         dead = _postponed.pop()
-        if _postponed:  # another thread is still capturing
+        if _postponed:  # Another thread is still capturing.
             _postponed[0] += dead
 
 
@@ -37,7 +37,8 @@ class Guarded:
     def __del__(self, postponed: list[list[object]] = _postponed) -> None:
         for dropped in postponed[:1]:
             dropped.append(self)
-        if finalise := getattr(super(), "__del__", None):  # PyTorch's, from 2.13 on
+        # PyTorch's CUDAGraph has a finaliser from 2.13 on.
+        if finalise := getattr(super(), "__del__", None):
             finalise()
 
     @property

@@ -47,7 +47,7 @@ def stream(captured: int, current: Callable[[], int]) -> Monitor:
 
 def code(kernels: Mapping[tuple[modules.Module, str], int]) -> Monitor:
     """`kernels` are those from our artifacts, each with its number of launches."""
-    # Several versions may have been loaded before the capture, and it was free to use any.
+    # Several versions may have been loaded before the capture, and using an older one is no change.
     latest = {kernel: modules.current(*kernel) for kernel in kernels}
 
     def changes() -> Iterator[Change]:
@@ -57,7 +57,7 @@ def code(kernels: Mapping[tuple[modules.Module, str], int]) -> Monitor:
                 what = "was unloaded"
             elif now and now not in (module, latest[module, symbol]):
                 if now.artifact.digest == module.artifact.digest:
-                    continue  # an edit, such as of a comment, that left the code as it was
+                    continue  # The edit, perhaps of a comment, left the code as it was.
                 what = (
                     f"was loaded anew: {module.artifact.digest[:12]} -> {now.artifact.digest[:12]}"
                 )

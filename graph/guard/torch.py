@@ -80,7 +80,8 @@ class _Module:
         if root is None:
             return {}
         description = _addresses(self._tensors(root))
-        # One line for `model.eval()`, not one for each of its layers.
+        # The modes are described together, so that `model.eval()` is one change and not one a
+        # layer.
         others = [path for path, module in modules.items() if module.training != root.training]
         mode = "train" if root.training else "eval"
         title = self._prefix or type(root).__name__

@@ -27,7 +27,7 @@ class Watcher(Protocol):
         """All that it holds now, by name; nothing once it is dead, which is no change in itself."""
 
     def read(self) -> object:
-        """Quick, and equal to the last reading only if the description is."""
+        """A quick reading, which equals the last one only if the description does."""
 
 
 class Held(NamedTuple):
@@ -66,7 +66,7 @@ def transition(before: object, after: object) -> str:
 
 
 class _Same(NamedTuple):
-    """An object with no state that can be read, which only another object differs from."""
+    """An object whose state cannot be read, so it is compared by identity."""
 
     kind: str
     identity: int
@@ -124,7 +124,8 @@ def _parts(value: Any) -> list[tuple[str, object]] | None:
         # Private attributes are caches, locks and loggers far more often than settings.
         names = [name for name in _attributes(value) if not name.startswith("_")]
     parts = {name: getattr(value, name) for name in names}
-    if hasattr(type(value), "named_buffers"):  # a PyTorch module, whose contents are private
+    # A PyTorch module keeps its contents in private attributes.
+    if hasattr(type(value), "named_buffers"):
         parts |= dict(value.named_parameters()) | dict(value.named_buffers())
         parts |= {f"{path}.training": m.training for path, m in value.named_modules() if path}
     return [(f".{name}", part) for name, part in parts.items()] or None

@@ -59,8 +59,9 @@ def watchers(watch: Any) -> Watchers:
         found = torch_watching.claim([(name, item) for _, name, item in entries])
         entries = [entry for entry in entries if not torch_watching.claims(entry[2])]
     rest = [item for *_, item in entries]
-    # A number cannot change, but its place in the dict or list that was given can. So can any other
-    # entry of a dict, but holding that dict is not worth keeping a model or a tensor alive.
+    # A number cannot change, but its entry in the given dict or list can, so that entry is read by
+    # its key. Other entries of a dict are read by key too, unless holding the dict would keep a
+    # model or a tensor alive.
     by_key = isinstance(watch, Mapping) and (
         any(isinstance(item, (*values.IMMUTABLE, tuple)) for item in rest)
         or not (found or any(map(_is_held_weakly, rest)))
@@ -97,7 +98,7 @@ def monitor(watcher: Watcher, binding_at: Callable[[int], Binding | None]) -> Mo
 def compare(
     captured: Description, now: Description, binding_at: Callable[[int], Binding | None]
 ) -> Iterator[Change]:
-    """What is new was not baked in, and neither was a tensor that no launch uses."""
+    """New names and tensors that no launch uses were not baked in, so they are no change."""
     for name, before in captured.items():
         after = now.get(name, _ABSENT)
         if after == before:

@@ -68,7 +68,7 @@ class Binding:
 
 
 def flagged(start: int, size: int, kind: str, **more: Any) -> Allocation:
-    """An allocation whose end somebody will report, by calling `end`."""
+    """An allocation that is valid until `end` is called for it."""
     word = ctypes.c_uint64(start)
     return Allocation(start, size, kind, ctypes.addressof(word), anchor=word, **more)
 

@@ -19,21 +19,22 @@ _POOLED = {
 }
 
 _blocks = Index()
-_owned = Index()  # what graphs' arrays are cut from
+_owned = Index()  # the memory that guarded graphs allocate their arrays from
 
 
 class _Tie:
-    """An attribute of a block, so it dies with it, on any thread. A MemoryHook sees only one."""
+    """Ends an allocation when its block dies, on any thread. A MemoryHook sees only one thread."""
 
     def __init__(self, allocation: Allocation) -> None:
         self.allocation = allocation
 
-    def __del__(self, end: Any = end) -> None:  # bound early: this can run at exit
+    # `end` is bound early, because module globals may be gone when this runs at exit.
+    def __del__(self, end: Any = end) -> None:
         end(self.allocation)
 
 
 class _Owned(cupy.cuda.Memory):  # type: ignore[misc]
-    """Lives as long as its graph, or any array in it."""
+    """Device memory that lives as long as its graph, or any array in it."""
 
     def __init__(self, size: int) -> None:
         super().__init__(size)

@@ -24,7 +24,7 @@ def adapters() -> dict[str, Any]:
 
 
 def track_young() -> None:
-    """For the start of a capture, whose own work would age the inputs that were just made for it.
+    """Track the young arrays now, before the capture's own work makes its new inputs old.
 
     An old array is found only by a search of all objects, which grows with every graph.
     """

@@ -54,7 +54,7 @@ def track(value: object) -> tuple[int, Allocation, object] | None:
             if not (tensor.is_cuda or (tensor.is_cpu and tensor.is_pinned())):
                 return None
             address, storage = tensor.data_ptr(), tensor.untyped_storage()
-    except RuntimeError:  # sparse, or otherwise without a storage of its own
+    except RuntimeError:  # The tensor is sparse, or has no storage of its own for another reason.
         return None
     # A storage that cannot be resized borrows its memory, as from DLPack: its death frees nothing.
     if not address or (storage.is_cuda and not storage.resizable()):
@@ -76,7 +76,7 @@ def track_all(objects: list[Any]) -> None:
     with torch_internals.tensors().without_overrides():
         for tensor in compress(objects, map(wanted.__contains__, map(type, objects))):
             track(tensor)
-            if tensor.is_leaf:  # a gradient has no Python object until it is asked for
+            if tensor.is_leaf:  # A gradient has no Python object until it is asked for.
                 track(tensor.grad)
 
 
@@ -106,7 +106,7 @@ class Finder:
         torch_blocks.catch_up()
 
     def find(self, address: int, region: Region) -> Allocation | None:
-        """None if the memory is not PyTorch's, or the driver's word on it is all there is."""
+        """None if the memory is not PyTorch's, or if only the driver knows about it."""
         if region.host:
             return self._storage(address, "young") or self._storage(address, "all")
         pool = self._pool_of(address, region)

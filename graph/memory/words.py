@@ -6,7 +6,7 @@ from functools import partial
 from operator import itemgetter
 from typing import Any
 
-_FEW_WORDS = 8  # NumPy takes longer to start than these take to read one by one
+_FEW_WORDS = 8  # Up to this many words are read one by one, which is quicker than a call of NumPy.
 
 
 def peek(address: int) -> int:
@@ -15,7 +15,7 @@ def peek(address: int) -> int:
 
 def gather(addresses: Sequence[int]) -> Callable[[], object]:
     """Reads scattered words at 2 ns each, as indices into an array that spans them all."""
-    import numpy  # not before: install() may be called before a program sets NumPy's variables
+    import numpy  # NumPy is imported late, because a program may set its variables after install().
 
     lowest = min(addresses)
     indices = (numpy.array(addresses) - lowest) // 8

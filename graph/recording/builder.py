@@ -36,11 +36,12 @@ from identity.graph.memory.allocations import OWN, Allocation, Binding
 from identity.graph.recording.layouts import layout, words
 from identity.runtime.kernels import Note
 
-# Where the driver maps memory. Whatever lies outside is a size, a float or two small numbers.
+# The driver maps memory within this range. A word outside it is a size, a float or two small
+# numbers.
 _LOWEST, _HIGHEST = 1 << 32, 1 << 57
 
 _NULL, _POOL = Pointer(NULL), Pointer(POOL)
-_plain = lru_cache(maxsize=4096)(Argument)  # the same few come up in most launches
+_plain = lru_cache(maxsize=4096)(Argument)  # The same few arguments come up in most launches.
 
 
 def looks_stray(word: int, typed: bool) -> bool:
@@ -57,8 +58,8 @@ def looks_stray(word: int, typed: bool) -> bool:
         or not low % (1 << 23)  # a power of two, as an integer or a float
     ):
         return True
-    # The rest fit about one real view in fifteen, so they are kept for kernels with C++ types,
-    # whose functors and tables they were seen in.
+    # The remaining patterns also match about one real address in fifteen. So they apply only to
+    # kernels with C++ types, in whose functors and tables they were observed.
     first, second, *_ = raw = low.to_bytes(4, "little")
     (number,) = struct.unpack("<f", raw)
     return typed and (
@@ -143,7 +144,8 @@ class Builder:
                 self._opaque(data[-offset % 8 :], spelling, grid)
             return _plain(offset, size)
         value = int.from_bytes(data, "little", signed=kind is Type.INT)
-        if value >= _LOWEST and self._find(value):  # an address, passed as a number
+        # This is an address that was passed as a number.
+        if value >= _LOWEST and self._find(value):
             return Argument(offset, size, None, (self._pointer(value),))
         return _plain(offset, size, value)
 
@@ -160,8 +162,8 @@ class Builder:
 
     def _search(self, data: bytes, typed: bool) -> None:
         """Bind what looks like an address in an argument of unknown type."""
-        # One word with no type, as each of a Triton kernel's is, is a pointer or a number.
-        # Where the kernel's types are known, an opaque word is a struct.
+        # A lone word of unknown type, like each argument of a Triton kernel, is a pointer or a
+        # number and has no padding. If the kernel's types are known, an opaque word is a struct.
         padded = typed or len(data) > 8
         for word in set(words(data)):
             allocation = self._find(word) if _LOWEST <= word < _HIGHEST else None
@@ -188,7 +190,8 @@ class Builder:
             own = self._allocated and any(address in span for span in self._allocated)
             self._found[address] = OWN if own else self._locate(address)
         found = self._found.get(address)
-        if address in self._departed and not (found and found.pooled):  # a pool outlives a tensor
+        # Memory in a graph's pool stays valid after its tensor is freed.
+        if address in self._departed and not (found and found.pooled):
             allocation, nodes_before = self._departed[address]
             # Freeing leaves the address on the stack, so in a later node it is likely padding.
             if self._user[0] < nodes_before:

@@ -50,7 +50,7 @@ def require_match(expected: Manifest | LaunchSet, captured: LaunchSet) -> None:
 def _mismatches(manifest: Manifest, captured: LaunchSet) -> Iterator[str]:
     if manifest.kernels is None:
         raise CaptureError("the eager run has not ended; capture after its `with` block")
-    # Counted, not ordered: work on several streams has no one order.
+    # Kernels are counted and not ordered, because work on several streams has no single order.
     ran = Counter(manifest.kernels)
     held = Counter((kernel.symbol, kernel.grid, kernel.block) for kernel in captured.kernels)
     for only, remark in [

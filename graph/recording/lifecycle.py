@@ -35,9 +35,9 @@ from identity.runtime.registry import Loader
 
 @contextlib.contextmanager
 def without_collections() -> Iterator[None]:
-    """For the time from `read` to `guard`, which make enough objects to set off a full collection.
+    """Turns the collector off. `read` and `guard` make enough objects to start a full collection.
 
-    That is slow, and a graph that dies in one breaks the capture.
+    A full collection is slow, and a graph that dies in one breaks the capture.
     """
     enabled = gc.isenabled()
     gc.disable()

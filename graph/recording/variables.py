@@ -1,4 +1,4 @@
-"""A look at the program as a capture begins: where it is, and what it calls its tensors."""
+"""Where the program is as a capture begins, and the names of its arrays."""
 
 import contextlib
 import ctypes
@@ -15,7 +15,8 @@ from identity.graph.memory.words import peek
 
 _NOT_THE_USERS = ("identity", "torch", "contextlib")
 _FRAMES = 3
-_FEW = 32  # a longer list is not searched, or each of many captures would walk all their inputs
+# A longer list is not searched, because each of many captures would walk all their inputs.
+_FEW = 32
 
 
 def _user_frames() -> Iterator[FrameType]:

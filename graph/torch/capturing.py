@@ -24,7 +24,7 @@ class Graph(Guarded, torch.cuda.CUDAGraph):  # type: ignore[misc]
 
     def replay(self, *arguments: Any, **keywords: Any) -> Any:
         (self._guard or self.guard).before_replay()
-        return super().replay(*arguments, **keywords)  # a user's subclass may take some
+        return super().replay(*arguments, **keywords)  # A user's subclass may take arguments.
 
     def reset(self) -> None:
         self._guard = None

@@ -88,7 +88,7 @@ def parse(data: bytes, name: PathLike) -> Any:
 
 def _signed_report(envelope: Any, name: object) -> Any:
     """The report's document in a DSSE envelope. The signature is not checked."""
-    from identity import signing  # only a signed report pays for importing cryptography
+    from identity import signing  # Only a signed report pays for importing cryptography.
 
     payload = signing.Envelope.parse(envelope, name).payload
     try:

@@ -35,8 +35,8 @@ def report(pid: int | None = None) -> Report:
 
 
 def from_inside(graphs: Iterable[Graph] | None = None) -> Report:
-    """With `graphs` in place of those that are alive, for a caller that has seen them all."""
-    live = inside.live(graphs)  # first: a policy may load libraries
+    """The report of this process. `graphs`, if given, replaces those that are alive."""
+    live = inside.live(graphs)  # This comes first, because reading a policy may load libraries.
     return _of_process(process.this(), live)
 
 
@@ -60,7 +60,8 @@ def of_machine(
     """What a compile would use here, and what it makes of each build, passed through `then`."""
     hashes, findings = stores.for_compiling().hashes, list[Finding]()
     wanted = sorted({build["compiler"] for build in builds} or {compiler})
-    with ThreadPoolExecutor(1) as pool:  # both mostly wait: for the driver, and for programs
+    # One waits for the driver and the other for programs, so they run side by side.
+    with ThreadPoolExecutor(1) as pool:
         others = pool.submit(lambda: tuple(sources.others(wanted, hashes)))
         gpus = hardware.here()
     try:
@@ -70,10 +71,10 @@ def of_machine(
             raise
         tools = {}
         findings.append(Finding("compiler-missing", str(error), remedy="Install it to compile."))
-    # Before any compile: a miss may map libraries that a hit does not.
+    # We look before any compile, because a miss may map libraries that a hit does not.
     runtime, observed = _observe(process.this(), gpus, None)
 
-    # With IDENTITY_NO_COMPILER only those of the imported artifacts count.
+    # With IDENTITY_NO_COMPILER there is no compiler here, so only the imported artifacts name one.
     compilers: list[Compiler | None] = [t.compiler for t in tools.values() if t.compiler.parts]
 
     def audit(build: sources.Build) -> Source:

@@ -34,7 +34,7 @@ def sign(report: Report, key: Ed25519PrivateKey) -> dict[str, Any]:
 
 
 def statement(report: Report) -> dict[str, Any]:
-    """About the artifacts; or, where there are none, about the report itself."""
+    """A statement about the artifacts or, if there are none, about the report itself."""
     text = json.dumps(document.to_document(report)).encode()
     whole = _resource("report.json", hashlib.sha256(text).hexdigest())
     built = [source for source in report.built if source.artifact and source.manifest]

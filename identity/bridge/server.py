@@ -60,7 +60,8 @@ class Bridge:
 
     def poll(self) -> bool:
         """Whether a job was finished. Raises OSError if the job or done file cannot be used."""
-        if self._undelivered is None:  # else only the record is due: a job never runs twice
+        # If a done record is still undelivered, we only retry that, so that no job runs twice.
+        if self._undelivered is None:
             job = transport.pending(self._files)
             if job is None or not wire.is_new(job, self._last):
                 return False

@@ -81,9 +81,10 @@ def pending(files: Ram | Files) -> Job | None:
 
 @contextlib.contextmanager
 def _opened(path: Path, flags: int, offset: int = 0) -> Iterator[int]:
-    descriptor = os.open(path, flags | os.O_NONBLOCK, 0o666)  # a FIFO must not stall the bridge
+    # A FIFO must not stall the bridge, so the file is opened without blocking.
+    descriptor = os.open(path, flags | os.O_NONBLOCK, 0o666)
     try:
-        if offset:  # a node may not be able to seek
+        if offset:  # A debugfs node may not be able to seek.
             os.lseek(descriptor, offset, os.SEEK_SET)
         yield descriptor
     finally:

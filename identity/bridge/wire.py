@@ -120,7 +120,7 @@ def in_files(job: Job) -> Work:
 
 
 def done_record(job: Job, done: Done, device: str, host_ns: int) -> bytes:
-    name = device.encode()[:63]  # a C client needs the NUL
+    name = device.encode()[:63]  # A C client needs a final NUL.
     head = job.version, job.seq, done.status, done.bad, done.checksum, done.kernel_ns
     if job.version == 1:
         tail = len(name), job.opcode, name, host_ns, done.err_code

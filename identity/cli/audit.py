@@ -59,7 +59,7 @@ def command(
     if key_file and not (output or as_json):
         raise click.UsageError("--sign needs -o or --json, to put the signed report somewhere.")
 
-    # Whatever can be wrong with the arguments shows before the builds, which may take minutes.
+    # The arguments are checked before the builds, which may take minutes.
     rules = project.read(rules_file) if rules_file else project.find()
     enforcement.validate(rules)
     builds = [{**build, "source": source} for source in sources] or _listed(rules, build)

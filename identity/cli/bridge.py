@@ -33,7 +33,7 @@ def command(
     poll_ms: int | None,
 ) -> None:
     """Run the self-test's kernels for a client that has no GPU, through job and done files."""
-    # Not at the top: listing the commands imports this module.
+    # These imports are slow, and listing the commands imports this module, so they are made here.
     from identity.bridge import server, transport
     from identity.cache import compile
     from identity.verify import known_answers
@@ -61,7 +61,6 @@ def command(
 
 
 def _log(line: str) -> None:
-    with contextlib.suppress(
-        OSError
-    ):  # a closed pipe or a full disk must not cost a job its answer
+    # A closed pipe or a full disk must not cost a job its answer.
+    with contextlib.suppress(OSError):
         say(line, err=True)

@@ -22,7 +22,8 @@ from identity.headers.manifest import locate
 def command(source: Path, output: Path, build: dict[str, Any], as_json: bool) -> None:
     """Compile SOURCE through the cache."""
     check_outputs([output], [source])
-    if output.suffix == ".cu" and output.exists():  # as after `compile -o *.cu`
+    # `compile -o *.cu` would otherwise overwrite the first source.
+    if output.suffix == ".cu" and output.exists():
         raise InputError(f"{output} exists and is a source; choose another name")
     artifact = cache.compile(source, **build)
     if output.exists() and artifact.inputs:

@@ -20,7 +20,7 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | str | 
 
 
 def spare_other_files(*, report: Path | None = None, page: Path | None = None) -> None:
-    """`audit -o *.cu` and `diff --html *.json` are easy slips."""
+    """A slip such as `audit -o *.cu` or `diff --html *.json` must not overwrite an input."""
     for output, what, beginning in ((report, "report", b"{"), (page, "page", b"<")):
         if output and output.is_file():
             with open(output, "rb") as file:

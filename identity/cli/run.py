@@ -23,7 +23,7 @@ from identity.integrations import install
 
 _DEFAULT = Path("identity-report.json")
 _ORDERS, _PREFIX = "_IDENTITY_RUN", "_IDENTITY_RUN_PREFIX"
-# A process's rank and their number: under torchrun, Open MPI, MPICH and srun.
+# These variables hold the rank and the number of ranks, under torchrun, Open MPI, MPICH and srun.
 _RANKS = {
     "RANK": "WORLD_SIZE",
     "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE",
@@ -31,7 +31,7 @@ _RANKS = {
     "SLURM_PROCID": "SLURM_STEP_NUM_TASKS",
 }
 
-# Each different graph and where it was captured: one that is local to main() is gone by the end.
+# We keep each different graph with its place of capture, since one in main() is gone by the end.
 _captured: dict[tuple[Any, str], None] = {}
 
 
@@ -85,12 +85,14 @@ def _of_this_rank(path: Path) -> Path:
 
 def _python_options() -> list[str]:
     """What stands before the -m in `python -u -m identity`, as torchrun has it."""
-    if not sys.modules["__main__"].__spec__:  # the `identity` script: any option is its installer's
+    # Under the `identity` script, any option of Python's came from its installer.
+    if not sys.modules["__main__"].__spec__:
         return []
     if sys.flags.ignore_environment or sys.flags.no_site:
         raise InputError("a script cannot be run under python -E, -I or -S; call install() in it")
     options = sys.orig_argv[1 : -len(sys.argv)]
-    if not sys.orig_argv[-len(sys.argv)].startswith("-"):  # else it was -midentity
+    # The options end in the -m, unless it was joined to the name, as in -midentity.
+    if not sys.orig_argv[-len(sys.argv)].startswith("-"):
         options[-1] = options[-1].removesuffix("m")
     return [option for option in options if option != "-"]
 
@@ -113,11 +115,11 @@ def _keep(guard: Any) -> None:
 
 
 def _report(orders: dict[str, Any]) -> None:
-    if orders["pid"] != os.getpid():  # a fork
+    if orders["pid"] != os.getpid():  # This is a forked child.
         return
     try:
         _write(orders["report"])
-    except Exception as error:  # the exit status is the script's
+    except Exception as error:  # The exit status must stay the script's own.
         say(f"identity: {orders['report']} was not written: {error}", err=True)
     else:
         if orders["announce"]:

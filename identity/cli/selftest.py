@@ -18,7 +18,7 @@ _TIMES = {
 @flags.as_json
 def command(bench: bool, as_json: bool) -> None:
     """Take a kernel to a known answer on the GPU, then catch a planted fault."""
-    # Not at the top: listing the commands imports this module.
+    # These imports are slow, and listing the commands imports this module, so they are made here.
     from identity.verify import known_answers
     from identity.verify.selftest import SelfTest
 

@@ -14,7 +14,7 @@ def printable(text: str) -> str:
 
 
 def one_line(text: str) -> str:
-    """A file's name cannot start a line of its own."""
+    """`text` on one line, so that a file's name cannot start a line of its own."""
     return printable(text).replace("\n", "\\n")
 
 

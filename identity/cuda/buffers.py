@@ -102,6 +102,6 @@ def region_at(address: int) -> Region | None:
     host = memory == api().CUmemorytype.CU_MEMORYTYPE_HOST
     if not host:
         # In reserved address space, the range above is the reservation and this is the mapping.
-        with contextlib.suppress(DriverError):  # as on a thread that has no context
+        with contextlib.suppress(DriverError):  # This fails on a thread that has no context.
             start, size = call("cuMemGetAddressRange", address)
     return Region(int(start), size, buffer, host)

@@ -18,14 +18,14 @@ from identity.errors import InputError
 from identity.records.framing import frame_value
 
 MAGIC = b"\x7fELF"
-TARGET = "(target)"  # from the header, but listed like a section
+TARGET = "(target)"  # The target comes from the ELF header, but is listed like a section.
 _DEBUG = re.compile(r"(\.nv\.merc)?(\.rela?)?\.(nv_)?debug_|\.nv\.debug")
 # Names and the assembler's command line. From sm_100, ".nv.merc" sections double the others.
 _BOOKKEEPING = re.compile(r"\.(sh)?strtab$|\.symtab_shndx$|\.note\.nv\.tkinfo$")
 # Attributes in .nv.info that begin with a symbol's number: the parameter bank, the frame size,
 # the least and greatest stack size, and the register count. 0x0f is a list of externals.
 _BEGIN_WITH_SYMBOL, _EXTERNALS = {0x0A, 0x11, 0x12, 0x23, 0x2F}, 0x0F
-_VARIES_WITH_LINE_INFO = 0x5A  # opaque, and only in .nv.merc
+_VARIES_WITH_LINE_INFO = 0x5A  # This attribute is opaque, and occurs only in .nv.merc.
 _SIZED = 4  # the format of an attribute whose 16 bits are the length of what follows
 
 
@@ -102,7 +102,8 @@ def _symbols(table: bytes, strings: bytes, sections: Sequence[str]) -> list[tupl
     for start, info, other, where, value, size in struct.iter_unpack("<IBBHQQ", table):
         name = strings[start : strings.index(0, start)]
         section = sections[where] if where < len(sections) else str(where)
-        if b"_INTERNAL_" in name:  # a static's name holds a hash that changes with the options
+        # The name of a static holds a hash that changes with the options.
+        if b"_INTERNAL_" in name:
             name = f"{section}+{value}".encode()
         symbols.append((name, section, info, other, value, size))
     return symbols
@@ -124,7 +125,7 @@ def _meaning(name: str, data: bytes, symbols: Sequence[bytes]) -> object:
     if name == ".nv.prototype":
         return [(symbol(number), rest) for number, rest in struct.iter_unpack("<II", data)]
     if name.startswith(".nv.capmerc."):
-        return data[4:]  # after the number of its .text section
+        return data[4:]  # The first word is the number of its .text section.
     if not name.startswith(".nv.info"):
         return data
     attributes, at = list[object](), 0

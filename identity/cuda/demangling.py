@@ -41,7 +41,8 @@ def prototype(symbol: str) -> Prototype:
     text = _demangle(symbol)
     if not text.endswith(")"):
         return Prototype(text, None)
-    # From the right, since a name can hold parentheses: "(anonymous namespace)::f<(bool)1>(int)".
+    # We scan from the right, since a name can hold parentheses, as in "(anonymous
+    # namespace)::f<(bool)1>(int)".
     depth, end, parameters = 0, len(text) - 1, []
     for mark in reversed(list(_PUNCTUATION.finditer(text))):
         depth += (mark[0] in ")>}]") - (mark[0] in "(<{[")
@@ -52,7 +53,8 @@ def prototype(symbol: str) -> Prototype:
             spellings = tuple(filter(None, reversed(parameters)))
             name = text[:end].removeprefix("void ")
             return Prototype(name, tuple(map(_type, spellings)), spellings)
-    return Prototype(text, None)  # an operator such as >> in a template argument
+    # An operator such as >> in a template argument has unbalanced the brackets.
+    return Prototype(text, None)
 
 
 def _type(parameter: str) -> Type:
@@ -68,7 +70,7 @@ def _cxx() -> Any:
 
 
 def _demangle(symbol: str) -> str:
-    if not symbol.startswith("_Z"):  # else a kernel named "f" would come back as "float"
+    if not symbol.startswith("_Z"):  # The demangler would turn a kernel named "f" into "float".
         return symbol
     demangle = _cxx()["__cxa_demangle"]
     demangle.restype = ctypes.POINTER(ctypes.c_char)

@@ -21,7 +21,7 @@ def call(name: str, *arguments: Any) -> Any:
     function = getattr(api(), name)
     try:
         status, *results = function(*arguments)
-    except RuntimeError as error:  # no libcuda, or one that lacks this function
+    except RuntimeError as error:  # There is no libcuda, or it lacks this function.
         raise DriverError(
             f"{name} is not available ({error}); install an NVIDIA driver for CUDA 12.4 or later"
         ) from error

@@ -24,7 +24,8 @@ _HEADER_NAME = re.compile(r'\s*(<[^>\0\\]+>|"[^"\0\\]+")')
 _MACRO_STACK = re.compile(r'\s*(push|pop)_macro\s*\(\s*"(\w+)"')
 _IGNORED = frozenset({"#", "#endif", "#warning", "#assert", "#unassert"})
 _EXPANDED = re.compile(r"#(line|ident|sccs|\d+)")
-# Text that means the same once as twice. PyTorch has such headers in several copies.
+# Such text means the same whether it is included once or twice. PyTorch has several copies of
+# headers that hold nothing else.
 _REPEATABLE = re.compile(
     r"(?:\s|}|namespace\s[\w\s:]*{|(?:struct|class)\s+\w+;|using\s+\w+\s*=[\w\s:*]*;)*+"
 )
@@ -98,7 +99,7 @@ class Analyser:
             if item.kind in OPENERS:
                 while at in ends and not self._holds(items[at]):
                     at = ends[at]
-            elif at in ends:  # the group before this branch was taken
+            elif at in ends:  # The group before this branch was taken.
                 while at in ends:
                     self._budget.spend(1)
                     at = ends[at]
@@ -138,7 +139,8 @@ class Analyser:
             tokens = condition.literal(list(expanded))
             if (truth := condition.evaluate(tokens)) is None:
                 truth = bool(self._expander.ask("#if " + " ".join(tokens)))
-            if PROBES.isdisjoint(self._expander.consulted):  # those depend on the file that asks
+            # The answer of a probe depends on the file that asks, so it is not remembered.
+            if PROBES.isdisjoint(self._expander.consulted):
                 self._truths[text] = truth
                 for name in self._expander.consulted:
                     self._dependents[name].append(text)

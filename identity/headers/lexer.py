@@ -13,17 +13,19 @@ from typing import NamedTuple
 from identity.headers.dialect import Feature
 from identity.headers.refusal import Budget, Refusal
 
-TEXT = "text"  # the kind of an item that is no directive; "#text" gets its "#" to differ
+# This is the kind of an item that is not a directive. A directive's kind begins with "#".
+TEXT = "text"
 OPENERS = frozenset({"#if", "#ifdef", "#ifndef"})
 PRAGMAS = ("once", "push_macro", "pop_macro")  # those that steer the preprocessor
 
 _TRIGRAPHS = dict(zip("=/'()!<>-", "#\\^[]|{}~", strict=True))
-_STRING = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"?'  # a quote that is not closed takes the rest of its line
+_STRING = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"?'  # A quote that is not closed takes the rest of its line.
 _CHARACTER = _STRING.replace('"', "'")
 _SPECIAL = re.compile(rf"//[^\n]*|/\*|{_STRING}|{_CHARACTER}")
 _LITERAL = re.compile(f"{_STRING}|{_CHARACTER}")
-_SEPARATOR = re.compile(r"'(?<=[\w.]')\w")  # as in 1'000, though L'a' looks the same
-# What _Pragma can be given that steers the preprocessor, or has its macros expanded.
+# This finds a digit separator, as in 1'000, though L'a' matches too.
+_SEPARATOR = re.compile(r"'(?<=[\w.]')\w")
+# These strings, when given to _Pragma, steer the preprocessor or have their macros expanded.
 _QUOTED_PRAGMA = re.compile(rf'"\s*((?:{"|".join(PRAGMAS)}|unroll|nv_abi|message)\b[^"\n]*)')
 _RAW_OPENING = re.compile(r'"([^\s()\\]{0,16})\(')
 _RAW_PREFIXES = frozenset({"R", "u8R", "uR", "UR", "LR"})
@@ -115,7 +117,8 @@ class Lexer:
         ends: dict[int, int] = {}
         groups: list[int] = []
         line = position = 0
-        for match in _DIRECTIVE.finditer(text + "\n#"):  # the last one flushes the text before it
+        # The extra "#" at the end makes the loop emit the file's last run of text.
+        for match in _DIRECTIVE.finditer(text + "\n#"):
             run = text[position : match.start()]
             if run and not run.isspace():
                 items.append(Item(TEXT, run, line))
@@ -190,7 +193,7 @@ class Lexer:
                 prefix = text[token.start() : start]
                 opening = _RAW_OPENING.match(text, start) if prefix in _RAW_PREFIXES else None
                 if not opening or Feature.RAW_STRINGS not in self._features:
-                    position = token.end()  # past a literal, or a number such as 1'000
+                    position = token.end()  # This skips a literal, or a number such as 1'000.
                     continue
                 raw_endings.add(ending := f'){opening[1]}"')
                 if (end := text.find(ending, opening.end())) < 0:

@@ -14,7 +14,7 @@ DIGITS = "\0"
 _NOTED = CLOCKS | PATHS
 _PASTE = ("##", "%:%:")
 _STRINGIZE = ("#", "%:")
-_QUESTION_STEPS = 5000  # a run of the compiler takes as long as this many steps
+_QUESTION_STEPS = 5000  # One run of the compiler takes as long as this many steps.
 
 
 class Inert(str):
@@ -26,7 +26,7 @@ class _End(str):
 
 
 def muted(tokens: list[str]) -> list[str]:
-    """The toolkit only prints its paths, and then they show in the output."""
+    """The toolkit only prints its paths, and a printed path is found in the output anyway."""
     return [Inert(token) if token in PATHS else token for token in tokens]
 
 
@@ -73,7 +73,7 @@ class Expander:
         probe: Callable[[str, str], bool],
     ) -> None:
         self.macros: dict[str, Macro | None] = dict.fromkeys(dialect.computed)
-        self.consulted: set[str] = set()  # the latest expansion depends on no other name
+        self.consulted: set[str] = set()  # every name that the latest expansion depends on
         self._dialect, self._lexer, self._budget = dialect, lexer, budget
         self._note, self._probe = note, probe
         self._input: list[str] = []
@@ -170,7 +170,8 @@ class Expander:
             sole = len(parameters) == 1
             feature = Feature.DROPS_COMMA_BEFORE_SOLE if sole else Feature.DROPS_COMMA_BEFORE_EMPTY
             if len(values) < len(parameters) or feature in self._dialect.features:
-                arguments["..."] = []  # no parameter has this name; it marks the list as left out
+                # No parameter can have this name, so it marks the variadic list as left out.
+                arguments["..."] = []
         return arguments
 
     def _substitute(

@@ -114,6 +114,7 @@ def read_file(path: str) -> Seen | None:
         return None
     except OSError as error:
         raise Unreadable(f"{path} cannot be read: {error.strerror}") from error
-    if len(data) != status.st_size:  # being written, or made up on each read as in /proc
+    # The file is being written, or is generated on each read, as in /proc.
+    if len(data) != status.st_size:
         raise Unreadable(f"{path} changed while it was read")
     return Seen(data, hashlib.sha256(data).hexdigest(), stamp(status), is_settled(status, now))

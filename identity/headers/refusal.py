@@ -5,7 +5,8 @@ from identity.findings import Finding
 
 # A step is about a token, a directive or a line of plain text, and takes under a microsecond.
 STEPS = 3_000_000
-STEPS_PER_FILE = 1_000_000  # each different file adds two for each of its bytes, up to this many
+# Each different file adds two steps for each of its bytes, up to this many.
+STEPS_PER_FILE = 1_000_000
 MAX_INCLUDE_DEPTH = 200  # as in GCC
 
 

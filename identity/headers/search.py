@@ -8,7 +8,8 @@ from typing import NamedTuple, Protocol
 from identity.headers.manifest import WORKING_FOLDER, Reader, locate, rooted
 from identity.headers.refusal import Refusal
 
-MEMORY = "memory:"  # in place of a root, for the headers that GCC is handed in a private folder
+# This stands in for a root, for in-memory headers, which GCC reads from a private folder.
+MEMORY = "memory:"
 
 # CCCL is the toolkit's wherever it lies: CuPy ships a copy, and -I often names the toolkit's own.
 # By the first step of a header's name, a file that only that library has.
@@ -141,7 +142,8 @@ class GccSearch:
 
     def find(self, name: str, includer: Header, *, quoted: bool, onward: bool) -> Header | None:
         if onward and includer.successor is not None:
-            for folder in self._path:  # a repeated folder would change what comes next
+            # If one folder repeats another, the search goes on elsewhere, so we look in them all.
+            for folder in self._path:
                 self._open(folder, name, None, False)
             return self._search(name, None, includer.successor)
         return (
@@ -159,7 +161,8 @@ class GccSearch:
     def skips(self, header: Header, once: Mapping[Hashable, bytes]) -> bool | None:
         if header.file in once:
             return True
-        return None if header.data in once.values() else False  # an equal copy: by its mtime
+        # GCC skips an equal copy or not by its mtime, so we cannot tell.
+        return None if header.data in once.values() else False
 
     def _search(self, name: str, beside: Header | None, first: int) -> Header | None:
         if os.path.isabs(name):

@@ -62,7 +62,7 @@ def _compile_module(
         module = original(source, options, **keywords)
     finally:
         _thread.made = None
-    if made and not isinstance(module, bytes):  # LTO-IR is not loaded
+    if made and not isinstance(module, bytes):  # CuPy returns LTO-IR as bytes, without loading it.
         cupy_modules.register(module, made[0], _own_folders())
     return module
 
@@ -70,7 +70,8 @@ def _compile_module(
 def _compile(
     original: Callable[..., Any], program: Any, options: Sequence[str] = (), log_stream: Any = None
 ) -> Any:
-    if _thread.made is None or not program.src:  # CuPy compiles nothing to learn NVRTC's version
+    # CuPy compiles an empty program to learn NVRTC's version.
+    if _thread.made is None or not program.src:
         return original(program, options, log_stream)
     try:
         artifact = _artifact(program, options)
@@ -81,7 +82,8 @@ def _compile(
         if log_stream is not None:
             log_stream.write(artifact.log)
         return artifact.data, dict(artifact.symbols) or None
-    compiled = original(program, options, log_stream)  # a wrong source raises CuPy's own error
+    # For a wrong source, this raises CuPy's own error.
+    compiled = original(program, options, log_stream)
     _warn_uncached(reason)
     return compiled
 

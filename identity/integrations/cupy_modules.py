@@ -39,7 +39,8 @@ class _Module:
         if self._witness and self._witness.holds():
             return True
         reader = Reader(self.artifact.roots)
-        reader.confirms(self._headers)  # for what it reads: aliases across the two kinds are lost
+        # We call this only to make it read the files. Its verdict counts aliases, which we dropped.
+        reader.confirms(self._headers)
         now = reader.manifest()
         current = (now.files, now.absent) == (self._headers.files, self._headers.absent)
         self._witness = witness(reader) if current else None
@@ -51,7 +52,8 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_newest: dict[Any, Any] = {}  # for a module or function that CuPy remembers: what has replaced it
+# This maps a module or function that CuPy remembers to the one that has replaced it.
+_newest: dict[Any, Any] = {}
 
 
 def attach(cupy: Any, undo: ExitStack) -> None:
@@ -100,7 +102,7 @@ def _is_unshared(plain: Any, source: str) -> bool:
 
 
 def _pinning(plain: Any) -> type:
-    """CuPy's RawModule keeps no module: it asks for it by source text on every call."""
+    """A RawModule class that keeps its module. CuPy's own looks it up by source on every call."""
     from cupy.cuda.runtime import getDevice
 
     class SameClass(type):
@@ -109,10 +111,10 @@ def _pinning(plain: Any) -> type:
 
     class RawModule(plain, metaclass=SameClass):  # type: ignore[misc]
         __doc__, __module__, __qualname__ = plain.__doc__, "cupy", "RawModule"
-        __slots__ = ("_modules",)  # not in a __dict__, which would be pickled
+        __slots__ = ("_modules",)  # This is a slot, because a __dict__ would be pickled.
 
         def _module(self, log_stream: Any = None) -> Any:
-            if log_stream is not None:  # CuPy makes a module of its own for each log
+            if log_stream is not None:  # CuPy makes a separate module for each log.
                 return super()._module(log_stream)
             modules = self._modules = getattr(self, "_modules", {})
             if (device := getDevice()) not in modules:

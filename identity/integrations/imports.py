@@ -1,4 +1,4 @@
-"""Hearing that the program has imported a module, without importing it."""
+"""Calling a function when the program imports a module, without importing it ourselves."""
 
 import contextlib
 import sys
@@ -32,7 +32,7 @@ class ImportHook:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
-                if spec.loader:  # a mere folder called "triton" has none
+                if spec.loader:  # A plain folder that happens to be called "triton" has no loader.
                     spec.loader = _Loader(spec, self._imported)  # type: ignore[assignment]
                 return spec
         return None

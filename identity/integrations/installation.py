@@ -42,7 +42,8 @@ def install(
     if given := {name: value for name, value in keywords.items() if value is not None}:
         from identity.graph.recording.options import Options
 
-        checked = Options(**given)  # whose watchers, unlike `watch`, keep no model alive
+        # We keep its watchers and not `watch` itself, because they keep no model alive.
+        checked = Options(**given)
         options.update({name: getattr(checked, name) for name in given})
     if not _installed:
         _installed = True
@@ -65,7 +66,7 @@ def _attach(module: ModuleType) -> None:
         with ExitStack() as undo:
             _integration(module.__name__)(module, undo)
             _undo.push(undo.pop_all())
-    except Exception as error:  # the program's own import must go on, whatever this version is
+    except Exception as error:  # The program's own import must go on, whatever this version is.
         version = getattr(__import__(module.__name__), "__version__", "of this version")
         warn(f"{module.__name__} {version} is not recognised, and is left alone: {error}")
 

@@ -18,9 +18,11 @@ from identity.files import Stamp, stamp
 from identity.libraries import Binary, Mapped
 
 _LIBRARY = re.compile(r"\.so(\.[\d.]+)?$")
-# A kernel that was compiled at run time may well be called "scale" or "_Z3addPf", as may any other.
+# A short name such as "scale" or "_Z3addPf" could belong to any kernel that was compiled at run
+# time, so it identifies no library.
 _SHORTEST_NAME = 24
-_NVJET, _CUBLASLT = "nvjet_", "libcublasLt"  # it keeps these kernels, and their names, compressed
+# cuBLASLt keeps its nvjet kernels compressed, names included, so a search cannot find them.
+_NVJET, _CUBLASLT = "nvjet_", "libcublasLt"
 
 
 def homes(symbols: Sequence[str], store: Store) -> dict[str, Binary | None]:

@@ -25,7 +25,8 @@ from identity.patching import Unrecognised, wrap
 _OLDEST = (2, 11)
 
 Method = Callable[..., Any]
-# Told only once the capture has ended, since the program may have made warnings errors.
+# A failure is kept as text and reported after the capture has ended, because the program may have
+# turned warnings into errors.
 _Failure = str
 
 _ours: weakref.WeakSet[Guard] = weakref.WeakSet()  # the guards that `install` made
@@ -61,7 +62,8 @@ def _capture_begin(
     options: dict[str, Any], original: Method, graph: Any, /, *arguments: Any, **keywords: Any
 ) -> None:
     recording: Recording | _Failure | None = None
-    if not isinstance(graph, guarded.Graph):  # `capture` records those, with keywords of its own
+    # `capture` records its own graphs, with its own keywords.
+    if not isinstance(graph, guarded.Graph):
         try:
             recording = guarded.begin(Options(**options))
         except Exception as error:
@@ -90,7 +92,7 @@ def _capture_end(original: Method, graph: Any) -> None:
             graph._before_replay = graph.guard.before_replay
             _ours.add(graph.guard)
     except PolicyError as refusal:
-        # Raised from here, it would leave torch.cuda.graph on the capture stream.
+        # Each replay raises this, because raising here would leave PyTorch on the capture stream.
         graph._before_replay = partial(_refuse, str(refusal))
     except Exception as error:
         recording = _describe(error)
@@ -131,7 +133,8 @@ def _reset(original: Method, graph: Any) -> None:
 def _freeze(torch: Any, original: Method) -> None:
     """Servers freeze the collector before they capture, which hides their tensors from a search."""
     if torch.cuda.is_initialized():
-        with allocations.lock, suppress(CaptureError):  # each capture will report that
+        # If tensors cannot be tracked, each capture will report that.
+        with allocations.lock, suppress(CaptureError):
             torch_memory.track_all(gc.get_objects())
     original()
 

@@ -64,7 +64,7 @@ def record(domain: str) -> Callable[[type[T]], type[T]]:
 
 
 def is_record(value: object) -> bool:
-    # Not inherited: an undeclared subclass could hold state that the digest would miss.
+    # A subclass is not a record, since it could hold state that the digest would miss.
     return "__domain__" in type(value).__dict__
 
 

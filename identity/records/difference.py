@@ -52,7 +52,8 @@ def _compare(a: Any, b: Any, path: tuple[str, ...], matters: bool) -> Iterator[D
     elif _holds_records(a) and isinstance(b, tuple | list) and len(a) == len(b):
         for position, (x, y) in enumerate(zip(a, b, strict=True)):
             yield from _compare(x, y, (*path, str(position)), matters)
-    elif frame_value(a) != frame_value(b):  # not ==, for which 1 is True and 0.0 is -0.0
+    elif frame_value(a) != frame_value(b):
+        # The frames are compared, because to == 1 is True and 0.0 is -0.0.
         yield Difference(path, to_json(a), to_json(b), matters)
 
 

@@ -66,7 +66,8 @@ def _decode(hint: Any, data: Any, where: str) -> Any:
         return data
     if origin in (tuple, list) and isinstance(data, list | tuple):
         hints = args[:1] * len(data) if origin is list or args[-1] is ... else args
-        if hints == tuple(map(type, data)):  # a manifest is thousands of strings
+        # This shortcut is for manifests, which hold thousands of strings.
+        if hints == tuple(map(type, data)):
             return origin(data)
         if len(hints) == len(data):
             return origin(_decode(hints[i], item, f"{where}[{i}]") for i, item in enumerate(data))

@@ -14,7 +14,7 @@ from identity.runtime.registry import Loadable
 
 
 class Note(NamedTuple):
-    """What the driver will not know about a captured launch."""
+    """What we know about one of our captured launches, and the driver does not."""
 
     types: tuple[Type, ...]
     route: Route | None
@@ -99,7 +99,7 @@ class Kernel:
             self.entry_point.launch(values, handle, grid, block, cluster, shared_memory)
         except (TypeError, ValueError) as error:
             raise InputError(f"{self.name} cannot be launched: {error}") from error
-        except Exception as error:  # cuda.core's CUDAError is private
+        except Exception as error:  # cuda.core's CUDAError is private, so it cannot be named here.
             shape = f"grid {grid}, block {block} and {shared_memory} bytes of shared memory"
             raise DriverError(f"{self.name} cannot be launched with {shape}: {error}") from error
         if _note_takers:

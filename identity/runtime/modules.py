@@ -19,7 +19,7 @@ from identity.runtime.registry import Loadable, Loaded, Loader
 
 log = logging.getLogger("identity.cache")
 
-OLDEST_DRIVER = (12, 4)  # the first that describes a kernel's parameters
+OLDEST_DRIVER = (12, 4)  # This is the first driver that describes a kernel's parameters.
 
 _NO_BINARY_FOR_GPU, _UNSUPPORTED_PTX_VERSION = 209, 222
 # INVALID_IMAGE, INVALID_PTX and INVALID_SOURCE too. Out of memory is no fault of the image.
@@ -151,7 +151,7 @@ def _key(artifact: Loadable, context: int) -> tuple[object, ...]:
 
 
 def _slot(module: Module, symbol: str) -> tuple[object, ...]:
-    # Other options make a variant, such as another tile size, that lives beside the first.
+    # The same name with other options is a variant, such as another tile size, and not an edit.
     return module.context, module.artifact.name, module.artifact.options, symbol
 
 

@@ -19,8 +19,9 @@ from identity.libraries import Binary
 from identity.toolchain import discovery
 from identity.toolchain.job import Job
 
-DEFAULT_TIMEOUT = 1800  # seconds; a CUTLASS kernel can take many minutes
-# A shell's statuses for a program that did not start or was killed. 255 is ptxas on a wrong source.
+DEFAULT_TIMEOUT = 1800  # The unit is seconds. A CUTLASS kernel can take many minutes.
+# A shell gives these statuses for a program that did not start or was killed. 255 is left out,
+# because ptxas exits with it on a wrong source.
 _NOT_RUN = range(126, 255)
 
 # A program sees these, and the variables that are in its key. No other can shape its output.
@@ -68,7 +69,8 @@ class Programs:
         """What the command wrote to `output`, and its log without the name of that folder."""
         try:
             status, log = run(command, {**variables, "TMPDIR": str(output.parent)})
-            # A driver reports the death of a program that it ran as an ordinary failure.
+            # nvcc reports the death of a program that it ran as an ordinary failure, so we read its
+            # log.
             if status in _NOT_RUN or (status and (not log.strip() or "died due to signal" in log)):
                 raise failure(command, f"failed with status {status}", log)
             if not status and not (output.exists() and output.stat().st_size):
@@ -101,7 +103,7 @@ def _kept(job: Job) -> str:
 @contextlib.contextmanager
 def scratch() -> Iterator[Path]:
     try:
-        # Not a TemporaryDirectory, which a forked worker would remove at its exit.
+        # We avoid TemporaryDirectory, because a forked worker would remove it at its exit.
         folder = tempfile.mkdtemp(prefix="identity-")
         try:
             yield Path(folder)
@@ -122,7 +124,8 @@ def run(command: Sequence[str], variables: Mapping[str, str]) -> tuple[int, str]
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 env={**environment(_PASSED_ON), **variables},
-                process_group=0,  # so that the programs that it starts can be ended with it
+                # With a group of its own, the programs that it starts can be ended with it.
+                process_group=0,
             )
     except OSError as error:
         raise failure(command, f"cannot be started: {error.strerror}", "") from error

@@ -13,14 +13,15 @@ from identity.toolchain.job import Analysis, Compiler, Job, Output
 
 _OVERRIDE = "IDENTITY_TILEIRAS"
 _VERSIONS = "IDENTITY_TILEIRAS_BYTECODE"
-_MAGIC = b"\x7fTileIR\0"  # then a byte each for the major and minor version, and two for a tag
-# What follows that header in a module with no function: five empty sections and the end mark.
+# A byte each for the major and minor version follows this, and then two for a tag.
+_MAGIC = b"\x7fTileIR\0"
+# In a module with no function, the header is followed by five empty sections and the end mark.
 _EMPTY_MODULE = bytes.fromhex(
     "820108cb00 840808cbcbcbcb00cbcbcbcbcbcbcb"
     "831108cbcbcbcbcb00cbcbcb00cbcbcb01cbcbcb0000000000"
     "850e0402cbcbcb00000000010000000003 810404cbcbcb00cbcbcb 00"
 )
-# Where it looks for the rest of itself, from the folder above its own.
+# tileiras looks for its other parts at these paths, below the folder above its own.
 _NEEDED = {"ptxas": ["bin/ptxas"], "libnvvm": ["nvvm/lib64/libnvvm.so", "lib/libnvvm.so.4"]}
 _OPTIONAL = {
     "libdevice": ["nvvm/libdevice/libdevice.10.bc"],

@@ -1,4 +1,4 @@
-"""The options whose whole effect is in their text. Any other may read or write what we do not see.
+"""Options whose whole effect is in their text. Any other may read or write files unseen.
 
 Each list has an option's names without their dashes. A final "=" marks one that takes a value.
 """
@@ -67,8 +67,8 @@ _PTXAS = _names(
     gno-tensor-memory-access-check make-errors-visible-at-exit
     """
 )
-# What may be passed on to other programs. To the host preprocessor: warnings, and what only
-# predefines a macro, unless that depends on the machine.
+# These values may be passed on to other programs. The host preprocessor may get warning flags, and
+# flags that only predefine a macro that does not depend on the machine.
 _PASSED_ON = {
     "Xcompiler": re.compile(
         r"-(W[\w=+-]+|w|O\w*|g\w*|[DU].+|m(?!.*native).+|pthread|pipe|f(no-)?(PI[CE]|pi[ce]"

@@ -80,7 +80,9 @@ def _errors(got: NDArray[Any], want: NDArray[Any], bound: Bound) -> tuple[NDArra
         error = np.abs(got.astype(np.float64) - want)
         allowed = np.where(np.isfinite(want), bound.atol + bound.rtol * np.abs(want * 1.0), 0)
     if got.dtype.kind != "f":
-        error, allowed = np.maximum(error, 1), np.zeros(())  # float64 cannot tell big ones apart
+        # Unequal integers count as an error of at least 1, since float64 cannot tell big ones
+        # apart.
+        error, allowed = np.maximum(error, 1), np.zeros(())
     return np.where(same, 0, np.where(np.isnan(error), np.inf, error)), allowed
 
 

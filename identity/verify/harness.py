@@ -21,7 +21,7 @@ from identity.verify.verdict import Result, Verdict
 Code = Callable[..., Any]
 Tolerance = float | Mapping[Any, float] | None
 
-# Those of torch.testing.assert_close, which people already have a feel for.
+# These are the defaults of torch.testing.assert_close, which people already know.
 _RTOL = {"float32": 1.3e-6, "float64": 1e-7, "float16": 1e-3, "bfloat16": 1.6e-2}
 _ATOL = {"float32": 1e-5, "float64": 1e-7, "float16": 1e-5, "bfloat16": 1e-5}
 
@@ -150,7 +150,7 @@ def _launch(**given: Dim | None) -> dict[str, tuple[int, ...]]:
 def _name(code: Code) -> str:
     if isinstance(code, Kernel):
         return code.name
-    code = getattr(code, "func", code)  # a partial
+    code = getattr(code, "func", code)  # A functools.partial has its name on `func`.
     return getattr(code, "__name__", type(code).__name__)
 
 

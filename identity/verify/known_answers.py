@@ -34,7 +34,7 @@ def operands() -> tuple[Floats, Floats]:
 
 
 def wrong_sums(a: Floats, b: Floats, c: Floats) -> int:
-    """A NaN is as good as any other: GPUs and CPUs give them different bits."""
+    """Any two NaNs count as equal, because GPUs and CPUs give them different bits."""
     with np.errstate(all="ignore"):
         right = a + b
     return int(np.count_nonzero((c != right) & ~(np.isnan(c) & np.isnan(right))))
@@ -46,7 +46,7 @@ def wrong_letters(text: NDArray[np.uint8]) -> int:
 
 
 def checksum(c: Floats) -> float:
-    """Added in order, as a client's own loop would; NumPy's pairwise `sum` rounds otherwise."""
+    """The sum in order, as a client's loop would make it. NumPy's pairwise sum rounds otherwise."""
     total = np.zeros(1)
     with np.errstate(all="ignore"):
         for start in range(0, c.size, _CHUNK):

@@ -47,7 +47,7 @@ class HostArray:
         stored = self.stored
         if self.dtype == "bfloat16":
             stored = np.asarray(stored.astype(np.uint32) << np.uint32(16)).view(np.float32)
-        with np.errstate(invalid="ignore"):  # a signalling NaN
+        with np.errstate(invalid="ignore"):  # Converting a signalling NaN would warn.
             return stored.astype(np.float64 if self.dtype in DTYPES else self.dtype)
 
     @property

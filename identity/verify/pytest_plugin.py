@@ -28,7 +28,8 @@ def verify_kernel(request: pytest.FixtureRequest) -> "Callable[..., Verdict]":
     config = request.config
     ledger = config.getoption("--identity-ledger") or ledger_file.find(config.rootpath)
     defaults = {
-        "ledger": config.invocation_params.dir / ledger,  # tests change the working directory
+        # The path is made absolute, because tests change the working directory.
+        "ledger": config.invocation_params.dir / ledger,
         "force": config.getoption("--identity-force"),
     }
 

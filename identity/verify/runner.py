@@ -12,7 +12,7 @@ from identity.verify.claims import POISONS, Outputs
 from identity.verify.frameworks import Framework
 from identity.verify.probes import Arguments, HostArray, Use, dtype_name
 
-# How far to go in search of the block that the last run's result lay in.
+# These limit the search for the block that held the last run's result.
 _MOST_BLOCKS, _MOST_BYTES = 32, 256 << 20
 
 
@@ -40,7 +40,8 @@ class Runner:
 
     def capture(self) -> LaunchSet:
         if self._graph is None:
-            self.run()  # lazy compiles, autotuning and workspaces cannot be captured
+            # Lazy compiles, autotuning and workspaces cannot be captured, so they happen here.
+            self.run()
             with self._framework.capture() as graph:
                 self._captured = self._code(*self._given)
             self._graph = graph
@@ -85,7 +86,8 @@ class Runner:
         outputs = [_read(framework, given, host.dtype) for host, given in declared]
         self._freed = []
         for value in _flatten(returned):
-            launch = type(value).__module__.startswith("triton.")  # what kernel[grid](...) returns
+            # Triton's kernel[grid](...) returns the compiled kernel, which is not an output.
+            launch = type(value).__module__.startswith("triton.")
             if launch or any(value is given for _, given in declared):
                 continue
             if (array := framework.dense(value)) is None:

@@ -91,7 +91,8 @@ class SelfTest:
         return _require(answer == (0, CHECKSUM), f"{bad} of {N} sums wrong, checksum {checksum}")
 
     def guard(self) -> str:
-        self._arrays[0] = DeviceArray((N,), self._a.dtype)  # which frees the captured one
+        # Replacing the array frees the one that was captured.
+        self._arrays[0] = DeviceArray((N,), self._a.dtype)
         try:
             self._graph.check()
         except StaleGraphError:

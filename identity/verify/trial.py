@@ -62,7 +62,7 @@ class Trial:
     def __init__(self, plan: Plan, *, identified: bool) -> None:
         """Unless `identified`, claims get no key, which spares the runs that tell code apart."""
         self._plan, self._identified = plan, identified
-        self._crash: Exception | None = None  # of the runs that were to identify the code
+        self._crash: Exception | None = None  # what the runs that identify the code raised
 
     def check(self, claim: Claim, known: Ledger) -> tuple[Result, Entry | None]:
         """The result, and its entry unless it was skipped or says nothing about the code."""
@@ -115,7 +115,8 @@ class Trial:
         probes = self._arguments + (self._changed if claim is Claim.GRAPH_REPLAY else ())
         if not self._identified:
             return None
-        here = platform(device.current_ordinal())  # before the code can crash the context
+        # We ask first, because running the code can crash the context.
+        here = platform(device.current_ordinal())
         what = plan.name, plan.dtype, claim, self._subject.code, self._subject.kernels, plan.launch
         return Key(*what, digest_of(probes), bound, here, PROTOCOL)
 
@@ -123,7 +124,7 @@ class Trial:
         """The digest of the outputs, if two runs agree on them."""
         try:
             first, second = map(self._runner.run, POISONS)
-        except (InputError, PolicyError):  # the call is wrong, which is no fault of the code's
+        except (InputError, PolicyError):  # The call is wrong, which says nothing about the code.
             raise
         except Exception as error:
             self._crash = error
@@ -142,7 +143,8 @@ class Trial:
             return identify(self._runner.capture())._replace(output=output)
         except PolicyError:
             raise
-        except Exception as error:  # code that cannot be captured has no identity, but may be right
+        except Exception as error:
+            # Code that cannot be captured has no identity, but it may still be right.
             log.info("%s is never skipped: capturing raised %s", self._plan.name, _described(error))
             return Subject()
 

@@ -11,7 +11,8 @@ from identity.errors import InputError
 from identity.files import FileHashes
 from identity.records import digest, record
 
-# Raised whenever the way in which a claim is checked changes, which makes every claim due again.
+# Increase this whenever the way in which a claim is checked changes. Every claim is then checked
+# again.
 PROTOCOL = 1
 
 
@@ -96,7 +97,7 @@ class Entry:
 
 @record("identity.ledger")
 class Ledger:
-    """Of two entries with one key the later stands, so no clock has a say in it."""
+    """Of two entries with one key, the later in the list counts. Clocks play no part."""
 
     entries: tuple[Entry, ...] = ()
 
@@ -106,7 +107,8 @@ class Ledger:
         for entry in new:
             entries = [e for e in entries if e.key != entry.key or e.outcome != entry.outcome]
             entries.append(entry)
-        # Sorted, so that branches which verify different kernels change different lines.
+        # Entries are sorted, so that branches which verify different kernels change different
+        # lines.
         return Ledger(tuple(sorted(entries, key=lambda e: (e.key.name, e.key.dtype, e.key.claim))))
 
     def standing(self) -> tuple[Entry, ...]:
@@ -125,7 +127,7 @@ class Ledger:
         return next((entry for entry in history if entry.output == output), None)
 
     def is_news(self, entry: Entry) -> bool:
-        """Whether it is worth a write. A suite that goes on passing must leave the file alone."""
+        """Whether the entry must be written. A suite that keeps passing leaves the file alone."""
         stands = [(last.outcome, last.output) for last in self._history(entry.key)[-1:]]
         return entry.outcome is Outcome.FAIL or stands != [(entry.outcome, entry.output)]
 
@@ -169,5 +171,5 @@ class Ledger:
 def platform(ordinal: int) -> Platform:
     """Raises DriverError if there is no such device."""
     gpu, driver = device.describe(ordinal), device.driver(FileHashes())
-    assert driver  # it has just described a device
+    assert driver  # There is a driver, since it has just described a device.
     return Platform.of(gpu, driver)

@@ -55,8 +55,8 @@ def update(path: str | os.PathLike[str], change: Callable[[Ledger], Ledger]) -> 
     target = Path(os.path.realpath(path))
     with _explaining("update", path), _locked(target) as file:
         data = render(change(parse(file.read(MAX_BYTES + 1))))
-        parse(data)  # never write what cannot be read back
-        # One name is enough under the lock, and what a killed writer left goes with the next.
+        parse(data)  # Parsing first makes sure that we never write what cannot be read back.
+        # The lock makes one draft name enough, and the next writer removes what a killed one left.
         draft = target.with_name(f".{target.name}.new")
         draft.unlink(missing_ok=True)
         with open(draft, "xb") as new:
@@ -67,7 +67,7 @@ def update(path: str | os.PathLike[str], change: Callable[[Ledger], Ledger]) -> 
         draft.replace(target)
 
 
-@lru_cache(maxsize=1)  # a policy reads the ledger for every kernel of a capture
+@lru_cache(maxsize=1)  # A policy reads the ledger for every kernel of a capture.
 def parse(data: bytes) -> Ledger:
     """Raises InputError. No bytes at all are a ledger whose first writer has only just begun."""
     if len(data) > MAX_BYTES:
@@ -100,7 +100,7 @@ def render(ledger: Ledger) -> bytes:
 
 
 def _once_each(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    """Else json would keep the last of two lists of entries, and the next write lose the first."""
+    """Refuses a repeated name. json would keep the last, and the next write would lose data."""
     names = [name for name, _ in pairs]
     if len(set(names)) < len(names):
         raise InputError(f"it has {Counter(names).most_common(1)[0][0]!r:.60} twice")
@@ -120,9 +120,10 @@ def _locked(path: Path) -> Iterator[BinaryIO]:
     """The ledger is its own lock, so that no lock file turns up in the repository."""
     path.parent.mkdir(parents=True, exist_ok=True)
     while True:
-        with _open(path, os.O_RDWR | os.O_CREAT) as file:  # NFS locks only what may be written
+        # NFS locks only a file that is open for writing.
+        with _open(path, os.O_RDWR | os.O_CREAT) as file:
             fcntl.flock(file, fcntl.LOCK_EX)
-            # Else the writer that we waited for has replaced it, and this lock guards nothing.
+            # If the writer that we waited for has replaced the file, we must lock the new one.
             if os.path.samestat(os.fstat(file.fileno()), path.stat()):
                 yield file
                 return

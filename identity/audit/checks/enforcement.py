@@ -29,7 +29,7 @@ CODES = frozenset(
 )
 _DRIFT_SHOWN = 20
 
-Values = dict[str, list[str | None]]  # a name can stand for several things; None is unknown
+Values = dict[str, list[str | None]]  # A name can have several values, and None is an unknown one.
 
 
 def validate(rules: Rules) -> None:
@@ -86,7 +86,7 @@ def _unchecked(what: str, rules: Rules, remedy: str) -> Finding:
 
 
 def _absent(name: str, known: Values, report: Report, rules: Rules) -> Finding:
-    """One file of rules serves every audit, though none of them sees everything."""
+    """A pin that this kind of audit cannot see is unchecked, and any other is broken."""
     if mapped.is_reported(name) and report.pid is None:
         return _unchecked(f"the pin of {name}", rules, "Audit a running job, with --pid.")
     listed = {os.path.basename(kernel.source) for kernel in rules.kernels}
@@ -124,7 +124,7 @@ def _versions(report: Report, rules: Rules) -> Iterator[Finding]:
 def _satisfies(version: str, pin: str) -> bool:
     try:
         return specifier(pin).contains(version)
-    except ValueError:  # not a version that pip could read
+    except ValueError:  # The version is not one that pip could read.
         return False
 
 
@@ -183,7 +183,7 @@ def _verified(report: Report, rules: Rules) -> Iterator[Finding]:
 def _objections(report: Report, claims: Sequence[Claim]) -> Iterator[str]:
     ledger, runtime = Ledger(report.ledger.entries if report.ledger else ()), report.runtime
     for source in report.built:
-        # Code for another architecture cannot have run here, so any device's word is taken for it.
+        # Code for another architecture cannot have run here, so a pass on any device counts for it.
         platforms: list[Platform | None] = [
             Platform.of(gpu, runtime.driver)
             for gpu in runtime.devices

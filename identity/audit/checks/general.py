@@ -106,7 +106,7 @@ def _torch_settings(fields: Mapping[str, Any]) -> Iterator[Finding]:
         yield Finding(
             "varying-setting",
             "PyTorch may use kernels whose results differ from run to run",
-            severity=Severity.INFO,  # as it starts out
+            severity=Severity.INFO,  # This is PyTorch's default, so it is only a note.
             remedy="For the same bits every time, call torch.use_deterministic_algorithms(True).",
         )
 

@@ -27,7 +27,7 @@ AFFECT_RESULTS = frozenset(
 
 SELECT_DEVICES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 
-# What these lead to is in the report by content, so they only help to explain it.
+# These variables select files whose content is in the report, so they only help to explain it.
 PLACEMENT = frozenset(SELECT_DEVICES) | frozenset(
     """
     LD_LIBRARY_PATH LD_PRELOAD CUDA_HOME CUDA_PATH CUDA_TOOLKIT_PATH CUDA_MODULE_LOADING

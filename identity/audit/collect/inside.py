@@ -15,14 +15,14 @@ from identity.toolchain.job import Compiler
 
 
 def live(graphs: Iterable[Graph] | None = None) -> Live:
-    """With `graphs` in place of those that are alive, if it is given."""
+    """What this process holds now. `graphs`, if given, replaces those that are alive."""
     artifacts = [sources.describe(artifact, path) for path, artifact in _loaded()]
     graphs = _guarded() if graphs is None else graphs
     return Live(policies.live(), sources.in_order(artifacts), tuple(map(_as_saved, graphs)))
 
 
 def compilers() -> tuple[Compiler, ...]:
-    """Those that made the loaded artifacts."""
+    """The compilers that made the loaded artifacts."""
     return sources.distinct(artifact.compiler for _, artifact in _loaded())
 
 

@@ -30,12 +30,13 @@ def libraries(
 ) -> tuple[tuple[Library, ...], list[Finding]]:
     names = ((file, _FILE.fullmatch(_file_name(process, file))) for file in process.mapped)
     files = [(file, name) for file, name in names if name and is_reported(name["name"])]
-    with ThreadPoolExecutor() as pool:  # a PyTorch job maps gigabytes
+    # A PyTorch job maps gigabytes, so they are hashed side by side.
+    with ThreadPoolExecutor() as pool:
         contents = list(pool.map(lambda pair: _content(process, pair[0], hashes), files))
 
     found, findings = [], list[Finding]()
     for (file, name), sha256 in zip(files, contents, strict=True):
-        # What is at the path now says nothing about a file that was replaced.
+        # If the file was replaced, the package that owns its path now says nothing about it.
         owner = None if file.deleted else packages.owner(file.path, sha256)
         version = _version(name["version"], owner)
         library = Library(name["name"], sha256, version, owner and owner.package, file.path)
@@ -55,7 +56,7 @@ def is_reported(name: str) -> bool:
 
 
 def is_helper(library: Library) -> bool:
-    """A rank that compiled or logged has more of these than its twin, yet the same results."""
+    """Helpers cannot change results. A rank that compiled or logged loads more of them."""
     return bool(_HELPER.match(library.name))
 
 
@@ -78,7 +79,8 @@ def _file_name(process: Process, file: Mapped) -> str:
 
 
 def _content(process: Process, file: Mapped, hashes: FileHashes) -> str | None:
-    if _was_overwritten(process, file):  # the process holds some of each content
+    # The process has pages of both the old and the new content, so neither hash is right.
+    if _was_overwritten(process, file):
         return None
     for root in dict.fromkeys((process.root, "")):
         if not file.deleted and (
@@ -86,13 +88,14 @@ def _content(process: Process, file: Mapped, hashes: FileHashes) -> str | None:
         ):
             return sha256
     span = file.spans[0]
-    with contextlib.suppress(OSError):  # it leads even to a deleted file, but needs privileges
+    # This path leads even to a deleted file, but it needs privileges.
+    with contextlib.suppress(OSError):
         return hashes.sha256(f"{process.proc}/map_files/{span.start:x}-{span.stop:x}")
     return None
 
 
 def _version(in_name: str | None, owner: Owner | None) -> str | None:
-    """A wheel's libcublas.so.13 tells less than the wheel; libcuda.so.580.65.06 tells all."""
+    """The version in the name if that is complete (libcuda.so.580.65.06), else the package's."""
     if in_name and in_name.count(".") >= 2:
         return in_name
     return (owner and owner.version) or in_name
@@ -115,13 +118,14 @@ def _changed(process: Process, file: Mapped, library: Library) -> Iterator[Findi
 
 
 def _was_overwritten(process: Process, file: Mapped) -> bool:
-    """Written since the start, yet not newly installed, which would have marked its folder."""
+    """Whether it was written in place since the process began. A new file would mark its folder."""
     path = process.root + file.path
     try:
         now, folder = os.stat(path), os.stat(os.path.dirname(path))
     except OSError:
         return False
-    return folder.st_ctime < process.started < min(now.st_mtime, now.st_ctime) - 0.02  # a tick
+    # The start time is known only to a clock tick, hence the 20 ms.
+    return folder.st_ctime < process.started < min(now.st_mtime, now.st_ctime) - 0.02
 
 
 def _not_as_installed(library: Library, owner: Owner | None) -> Iterator[Finding]:

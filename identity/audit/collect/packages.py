@@ -43,7 +43,7 @@ class Packages:
         return dict(sorted(found.items()))
 
     def owner(self, path: str, sha256: str | None = None) -> Owner | None:
-        """Of wheels that wrote one path, as nvidia-nccl-cu12 and -cu13 do: that of `sha256`."""
+        """The package that installed a file. If two wheels did, `sha256` chooses between them."""
         first = None
         for wheel in self._by_pip(path):
             if sha256 in (None, wheel.sha256):

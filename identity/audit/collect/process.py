@@ -39,7 +39,7 @@ def this() -> Process:
 
 
 def other(pid: int) -> Process:
-    """Its environment is the one it started with: /proc does not show later changes."""
+    """Another process. /proc shows only the environment that it started with."""
     proc = f"/proc/{pid}"
     try:
         mapped, started = libraries.mapped(pid), _started(proc)
@@ -54,7 +54,8 @@ def other(pid: int) -> Process:
 
     python = next((match[1] for file in mapped if (match := _PYTHON.search(file.path))), None)
     sites = [site for file in mapped if (site := site_of(file.path))]
-    if python and "/" in program:  # a virtual environment from which nothing is mapped yet
+    # Nothing from its virtual environment may be mapped yet, so we derive that from the program.
+    if python and "/" in program:
         prefix = Path(os.readlink(f"{proc}/cwd"), program).parent.parent
         sites.insert(0, f"{prefix}/lib/python{python}/site-packages")
     return Process(

@@ -54,7 +54,7 @@ def _investigate(build: Build, source: Source) -> Iterator[Finding]:
     if plain != source.artifact:
         _let_the_clock_tick()
         if _build(build, ()) != plain:
-            yield depends_on("time")  # which passes in every build, and so hides the others
+            yield depends_on("time")  # Time passes in every build, so it hides any other cause.
             return
         yield Finding(
             "artifact-mismatch",
@@ -70,13 +70,14 @@ def _investigate(build: Build, source: Source) -> Iterator[Finding]:
 
 
 def _let_the_clock_tick() -> None:
-    time.sleep(1.02 - time.time() % 1)  # __TIME__ counts seconds, on a clock that may lag a tick
+    # __TIME__ counts seconds, on a clock that may lag by a tick.
+    time.sleep(1.02 - time.time() % 1)
 
 
 def _build(build: Build, variations: Collection[str]) -> str:
     environment = {**os.environ, "CUDA_CACHE_DISABLE": "1", "CCACHE_DISABLE": "1"}
     zone = None
-    if _ZONE in variations:  # over a day away, so that the date differs too
+    if _ZONE in variations:  # The zone is more than a day away, so that the date differs too.
         zone = environment["TZ"] = "FAR+24:30" if time.localtime().tm_gmtoff > 0 else "FAR-24:30"
     paths = [os.fspath(path) for path in (build["source"], *build["include_dirs"])]
     with tempfile.TemporaryDirectory(prefix="identity-rebuild-") as scratch:
@@ -104,7 +105,7 @@ def _mirror(directory: Path, top: Path) -> str:
     moved = top / directory.relative_to("/")
     moved.mkdir(parents=True)
     for real in (directory, *directory.parents):
-        with contextlib.suppress(PermissionError):  # such as a /home that may not be listed
+        with contextlib.suppress(PermissionError):  # A folder such as /home may not be listable.
             for name in os.listdir(real):
                 with contextlib.suppress(FileExistsError):
                     (top / real.relative_to("/") / name).symlink_to(real / name)
@@ -112,6 +113,7 @@ def _mirror(directory: Path, top: Path) -> str:
 
 
 def _compile(keywords: Build, zone: str | None) -> str:
-    if zone and keywords["compiler"] == "nvcc":  # which is handed only the variables that it names
+    # nvcc gets only the variables that its toolchain passes on, so TZ is added there.
+    if zone and keywords["compiler"] == "nvcc":
         nvcc.open_toolchain(FileHashes()).environment["TZ"] = zone
     return cache.compile(Path(keywords.pop("source")), **keywords, cache=False, strict=False).digest

@@ -53,7 +53,7 @@ def with_target(build: Build, tools: Toolchain) -> tuple[Build, Finding | None]:
 
 
 def in_parallel(work: Callable[[Build], Source], builds: Sequence[Build]) -> tuple[Source, ...]:
-    # What a compile would warn of is in the report.
+    # The warnings are silenced, because the report has the same findings.
     with warnings.catch_warnings(action="ignore", category=IdentityWarning):
         pool = ThreadPoolExecutor(len(sched_getaffinity(0)))
         try:
@@ -63,7 +63,7 @@ def in_parallel(work: Callable[[Build], Source], builds: Sequence[Build]) -> tup
 
 
 def audit(build: Build, tools: Toolchain) -> tuple[Source, Compiler | None]:
-    """With the compiler that made its artifact, which may have been another machine's."""
+    """The source, and the compiler that made its artifact, which may be another machine's."""
     path = build["source"]
     try:
         artifact = cache.compile(**build, strict=False)

@@ -16,8 +16,10 @@ from identity.records import Difference, diff, replace
 from identity.text import count
 
 _PAIR, _REMOVE, _ADD = range(3)
-_GAP, _REPLACEMENT = 2, 3  # costs: to replace one beats two gaps, and to replace two does not
-_MAX_CELLS = 10_000**2  # a byte each; longer stretches that differ are paired by position
+# With these costs, one replacement is cheaper than two gaps, but two replacements are not.
+_GAP, _REPLACEMENT = 2, 3
+# The table takes a byte a cell. Longer stretches that differ are paired by position.
+_MAX_CELLS = 10_000**2
 
 _IDENTIFY = (
     "The driver does not say which code a kernel is. To have that recorded, start the job with "
@@ -84,7 +86,8 @@ def _best_moves(x: list[int], y: list[int]) -> NDArray[np.int8]:
     for row, name in enumerate(reversed(x)):
         paired, removed = costs[:-1] + np.where(backwards == name, 0, _REPLACEMENT), costs + _GAP
         costs = np.concatenate([removed[:1], np.minimum(paired, removed[1:])])
-        costs = np.minimum.accumulate(costs - gaps) + gaps  # or after adding any number
+        # A cell can also be reached from one to its left, by adding any number of nodes.
+        costs = np.minimum.accumulate(costs - gaps) + gaps
         moves[row] = np.select(
             [costs[1:] == paired, costs[1:] == removed[1:]], [_PAIR, _REMOVE], _ADD
         )
@@ -106,7 +109,7 @@ def changes(graph: str, steps: Sequence[Step]) -> Iterator[Change]:
         for field, detail in {d.path[0]: d for d in reversed(step.details)}.items():
             kinds[step.status, before, after, field] += 1
             examples.setdefault((step.status, before, after, field), detail)
-    # Another kernel is the news; renumbered memory and dependencies follow from it.
+    # Replaced kernels come first, since renumbered memory and dependencies follow from them.
     for kind in sorted(kinds, key=lambda kind: kind[0] is Status.CHANGED):
         status, before, after, _ = kind
         launches = count(kinds[kind], "launch", "launches")

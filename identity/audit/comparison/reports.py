@@ -29,7 +29,8 @@ _AREAS = {
     "other_compilers": "unused compiler",
 }
 _RANK = list(_AREAS.values())
-_NOT_COMPARED = ("origin", "findings", "reproduced", "size")  # of a source: they follow from a run
+# These fields of a source depend on the run, and not on the source.
+_NOT_COMPARED = ("origin", "findings", "reproduced", "size")
 _SUMMARIES = {"policy": "digest", "source": "key", "artifact": "key"}
 _NO_KEY = "A source that does not compile, or cannot be cached, has no key: mend its findings."
 _NO_HASH = "A file that is unreadable, or was replaced once loaded, has no hash: see the findings."
@@ -74,7 +75,8 @@ def group(reports: Mapping[str, Report]) -> Comparison:
     def changes(names: list[str]) -> tuple[Change, ...]:
         if names is not usual:
             return compare(reference, reports[names[0]])
-        # Compared within itself, a lone group shows what is unknown or cannot matter.
+        # If all reports are in one group, we compare two of them to show what is unknown or
+        # incidental.
         return compare(reference, reports[names[1]]) if len(ranked) == 1 else ()
 
     groups = tuple(Group(tuple(names), identity, changes(names)) for identity, names in ranked)
@@ -116,10 +118,11 @@ def _of_fields(a: Report, b: Report) -> Iterator[Change]:
 
 
 def _comparable(report: Report, other: Report) -> Report:
-    """Without the circumstances of the audit, and the graphs, which are aligned instead."""
+    """The report without what depends on the audit's run, and without graphs, which are aligned."""
     live, theirs = report.runtime.live, other.runtime.live
     runtime = replace(report.runtime, live=live and theirs and replace(live, graphs=()))
-    if live and other.pid and not theirs:  # from outside, no artifact shows, nor its compiler
+    # A report from outside shows no artifact, and so no compiler of one.
+    if live and other.pid and not theirs:
         report = replace(report, compilers=())
     return replace(
         report, runtime=runtime, store=None, ledger=None, findings=(), pid=None, created=""
@@ -129,12 +132,12 @@ def _comparable(report: Report, other: Report) -> Report:
 def _is_implied(
     one: Difference, found: Sequence[Difference], values: Mapping[tuple[str, ...], Difference]
 ) -> bool:
-    """Whether another line says it better: a header, not the key that changed with it."""
+    """Whether another difference gives the cause, as a header does for the key that changed."""
     *parent, field = one.path
     if field == "version" and (content := values.get((*parent, "sha256"))):
         return not content.unknown
     if field in ("sha256", "manifest", "roots") and (built := values.get((*parent, "artifact"))):
-        return built.unknown  # a compile that failed left no record of what it read
+        return built.unknown  # A compile that failed left no record of what it read.
     if len(parent) != 2 or one.unknown or _SUMMARIES.get(_AREAS[parent[0]]) != field:
         return False
     return any(
@@ -170,7 +173,7 @@ def _change(one: Difference, values: Mapping[tuple[str, ...], Difference]) -> Ch
 
 
 def _spell(value: Any, missing: str) -> str:
-    if isinstance(value, dict):  # a whole record that only one side has
+    if isinstance(value, dict):  # This is a whole record that only one side has.
         telling = ("version", "kernel_module", "sha256", "digest")
         return " ".join(spell(value[f]) for f in telling if value.get(f)) or spell(
             value.get("name", "present")
@@ -197,9 +200,8 @@ def _of_graphs(name: str, a: Graph | None, b: Graph | None) -> Iterator[Change]:
         before, after = (count(len(g.launches), "node") if g else "absent" for g in (a, b))
         yield Change("graph", name.removeprefix("graph "), before, after)
         return
-    from identity.audit.comparison import (
-        alignment,  # only reports with graphs pay for importing them
-    )
+    # Only reports with graphs pay for this import, which brings in NumPy.
+    from identity.audit.comparison import alignment
 
     found = list(alignment.changes(name, alignment.align(a.launches, b.launches)))
     yield from found

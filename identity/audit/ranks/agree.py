@@ -51,7 +51,7 @@ def agree(
         DisagreementError: The same on every rank. It says which ranks differ, and in what.
         InputError: torch.distributed is not initialised, or this rank is not in the group.
     """
-    from identity.audit.ranks.collective import Group  # and with it torch
+    from identity.audit.ranks.collective import Group  # This import brings in PyTorch.
 
     ranks = Group(group)
     try:
@@ -62,13 +62,13 @@ def agree(
             if not any(_covers(pattern, name) for pattern in patterns)
         }
         mine = Rank(facts, None, socket.gethostname())
-    except Exception as error:  # raising here would leave the other ranks waiting
+    except Exception as error:  # Raising here would leave the other ranks waiting.
         reason = str(error) if isinstance(error, InputError) else repr(error)
         mine = Rank({}, reason, socket.gethostname())
 
     if len(set(ranks.gather_equal(bytes.fromhex(digest(mine))))) == 1 and mine.known:
         return digest(mine)
-    # As JSON: torch's own object collectives would unpickle what other machines send.
+    # We send JSON, because PyTorch's object collectives would unpickle what other machines send.
     texts = ranks.gather(zlib.compress(json.dumps(to_json(mine)).encode()))
     everyone = [from_json(Rank, json.loads(zlib.decompress(text))) for text in texts]
     lines = tuple(disagreements(zip(ranks.numbers, everyone, strict=True)))
@@ -79,7 +79,7 @@ def agree(
 
 
 def _covers(pattern: str, name: str) -> bool:
-    """A name stands for its parts too: "policy torch" for "policy torch.cudnn"."""
+    """A name covers its parts too, so "policy torch" covers "policy torch.cudnn"."""
     is_part = name.startswith(tuple(pattern + separator for separator in ".[ "))
     return is_part or name == pattern or fnmatchcase(name, pattern)
 

@@ -28,7 +28,8 @@ class Group:
         mine = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(self._device)
         rows = mine.new_empty(len(self.numbers), len(data))
         dist.all_gather(list(rows), mine, group=self._group)
-        joined = bytearray(rows.numel())  # Tensor.numpy would need NumPy
+        # We copy through a buffer, because Tensor.numpy needs NumPy.
+        joined = bytearray(rows.numel())
         torch.frombuffer(joined, dtype=torch.uint8).copy_(rows.view(-1))
         return [bytes(joined[at : at + len(data)]) for at in range(0, len(joined), len(data))]
 

@@ -56,7 +56,7 @@ def of_this_process(
 def of_runtime(runtime: Runtime, devices: Iterable[device.Device]) -> Named:
     copies: dict[str, list[Library]] = defaultdict(list)
     for library in runtime.libraries:
-        if library.name != "libcuda":  # which is part of the driver
+        if library.name != "libcuda":  # libcuda is compared as part of the driver.
             copies[library.name].append(library)
     for name, found in copies.items():
         shown = " and ".join(sorted({copy.version or "of no known version" for copy in found}))

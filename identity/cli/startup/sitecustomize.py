@@ -25,7 +25,8 @@ def _install() -> None:
 
 sys.path[:] = [folder for folder in sys.path if folder != _HERE]
 try:
-    if PathFinder.find_spec(__name__):  # the one that this hides, as Debian has
+    # This file hides any other sitecustomize, such as Debian's, so we run that too.
+    if PathFinder.find_spec(__name__):
         del sys.modules[__name__]
         import_module(__name__)
 finally:

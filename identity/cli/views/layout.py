@@ -15,7 +15,7 @@ from identity.toolchain.job import Compiler
 
 Row = tuple[str, ...]
 
-_HEADERS_LISTED = 5  # of one folder; the JSON has them all
+_HEADERS_LISTED = 5  # This many are listed for one folder. The JSON form has them all.
 
 
 class Section(NamedTuple):

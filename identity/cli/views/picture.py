@@ -10,7 +10,7 @@ from identity.text import count
 
 COLUMNS, PITCH, MARK = 48, 20, 14
 _MAX_LANES = 6
-_COLOURS = 8  # the commonest kernels have one each, and the rest share grey
+_COLOURS = 8  # The commonest kernels have a colour each, and the rest share grey.
 
 
 class Mark(NamedTuple):

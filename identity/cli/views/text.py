@@ -15,7 +15,7 @@ _COLOURS = {Severity.ERROR: "red", Severity.WARNING: "yellow", Severity.INFO: "b
 
 
 def show_report(report: Report) -> None:
-    """Findings come last, where the cursor stops."""
+    """Findings are printed last, so that they stay on the screen."""
     for section in layout.sections(report):
         heading(section.title)
         show_rows(section)

@@ -41,13 +41,14 @@ class Nvcc:
         # nvcc adds to this path, and were it empty, would load libraries from the working folder.
         libraries = settings.text("LD_LIBRARY_PATH") or os.path.dirname(found.path)
         self.environment = {**keyed, "LD_LIBRARY_PATH": libraries}
-        version = programs.version_of(found.path, oldest=(12, 9))  # the first with --frandom-seed
+        # 12.9 is the first release with --frandom-seed.
+        version = programs.version_of(found.path, oldest=(12, 9))
         listed = programs.output_of([found.path, "--list-gpu-code"], {})
         self._architectures = tuple(sorted(set(map(int, re.findall(r"sm_(\d+)", listed)))))
         variables, preprocessing = plan([found.path, "-cubin", "kernel.cu"], self.environment)
         search_path = variables.get("PATH")
         host = shutil.which(preprocessing[0][0], path=search_path) or preprocessing[0][0]
-        # The compiler that is in the key stays the one that runs, whatever appears on the PATH.
+        # Its folder comes first on the PATH, so the host compiler in the key is the one that runs.
         self.environment["PATH"] = f"{os.path.dirname(host)}:{os.environ.get('PATH', '')}"
         files = {
             "nvcc": found.path,
@@ -61,7 +62,7 @@ class Nvcc:
         launched = f"{variables.get('_HERE_')}/nvcc"
         if os.path.isfile(launched) and not os.path.samefile(launched, found.path):
             files |= {"nvcc": launched, "nvcc's wrapper": found.path}
-        # GCC's driver does no work itself. Any other compiler has no such program, and says so.
+        # GCC's driver leaves the work to cc1plus. Other compilers have no such program.
         proper = programs.run([host, "-print-prog-name=cc1plus"], self.environment)[1].strip()
         files["host preprocessor"] = proper if os.path.isabs(proper) else host
         self.programs = programs.Programs(files, hashes)
@@ -73,7 +74,8 @@ class Nvcc:
         return self._architectures
 
     def analyse(self, job: Job, reader: Reader) -> Analysis:
-        from identity.toolchain.nvcc import analysis  # a hit does not pay for importing it
+        # The import is here, so that a hit does not pay for it.
+        from identity.toolchain.nvcc import analysis
 
         return analysis.analyse(self._path, self.environment, job, reader, len(self.include_dirs))
 
@@ -84,7 +86,8 @@ class Nvcc:
             command = command_line(
                 self._path, job, len(self.include_dirs), folder, in_place=is_in_place(job)
             )
-            command.append("-Xcompiler=-MD")  # lists what it read, beside its output
+            # GCC then lists the files that it read, beside its output.
+            command.append("-Xcompiler=-MD")
             data, log = self.programs.compile(job, command, self.environment, folder / "out")
             read = _prerequisites(folder)
         return Output(data, programs.printable(log), {}, read)

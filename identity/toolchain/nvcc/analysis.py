@@ -64,7 +64,8 @@ def _run(
     with programs.scratch() as folder:
         whole = command_line(nvcc, job, toolkit_roots, folder, in_place=in_place)
         for command in plan(whole, environment).preprocessing:
-            forced, host = take(command[: command.index("-o") - 1], "-include")  # less the source
+            # The word before -o is the source, which we leave out.
+            forced, host = take(command[: command.index("-o") - 1], "-include")
             report = programs.output_of([*host, "-v", os.devnull], environment)
             search = _search(report, job, reader, str(memory_folder(folder)), toolkit_roots)
             analyser = Analyser(_dialect(host, environment, folder / "probe"), search)

@@ -44,7 +44,8 @@ def command_line(
         texts = memory_folder(folder)
         for name, text in job.headers.items():
             _write(texts, name, name, text)
-        options.append(f'-Xcicc=--orig_src_file_name="{source}"')  # the name in debug data
+        # This is the name that appears in debug data.
+        options.append(f'-Xcicc=--orig_src_file_name="{source}"')
         source = _write(texts, job.name, source, job.source)
         options = [f"-I{texts}", f'-Xcompiler=-iquote,"{job.roots[0] or "."}"', *options]
     return [

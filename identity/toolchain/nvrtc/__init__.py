@@ -17,9 +17,10 @@ from identity.toolchain.job import Analysis, Compiler, Job, Output
 from identity.toolchain.nvrtc.library import Library
 
 _OVERRIDE = "IDENTITY_NVRTC"
-# Not documented, but each changes the machine code. NVRTC may read them once, or every time.
+# These variables are not documented, but each changes the machine code. NVRTC may read them once,
+# or at every compile.
 _VARIABLES = ("NV_NVVM_VERSION", "FINALIZER_USE_LEGACY_ELF_BUILDER")
-_OLDEST = (12, 9)  # the first with --frandom-seed and --no-cache
+_OLDEST = (12, 9)  # This is the first release with --frandom-seed and --no-cache.
 _TRACES_HEADERS = (13, 0)
 _BUILT_IN_HEADER = "__nv_nvrtc_builtin_header.h"
 
@@ -80,7 +81,8 @@ class Nvrtc:
         return self._architectures
 
     def analyse(self, job: Job, reader: Reader) -> Analysis:
-        from identity.toolchain.nvrtc import analysis  # a hit does not pay for importing it
+        # The import is here, so that a hit does not pay for it.
+        from identity.toolchain.nvrtc import analysis
 
         if tuple(map(self.compiler.environment.get, _VARIABLES)) != _at_first:
             message = f"{' or '.join(_VARIABLES)} changed after NVRTC was loaded"
@@ -152,10 +154,12 @@ def _headers_read(trace: str, job: Job) -> frozenset[str] | None:
     try:
         with open(trace, errors="surrogateescape") as file:
             events = json.load(file, strict=False)["traceEvents"]
-    except (OSError, ValueError):  # a full /tmp takes away the second opinion, not the compile
+    except (OSError, ValueError):
+        # If /tmp is full, we lose the compiler's list of headers, but not the compile.
         return None
     read = (e["args"]["detail"] for e in events if e.get("name") == "Processing Header File")
-    legible = (path for path in read if "\ufffd" not in path)  # its mark for a byte outside UTF-8
+    # NVRTC writes U+FFFD for a byte outside UTF-8, so such a path cannot be checked.
+    legible = (path for path in read if "\ufffd" not in path)
     return frozenset(legible) - job.headers.keys() - {_BUILT_IN_HEADER}
 
 

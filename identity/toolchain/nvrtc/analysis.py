@@ -57,7 +57,7 @@ def analyse(library: Library, job: Job, reader: Reader, toolkit_roots: int) -> A
 
 
 def prepare(library: Library, job: Job) -> None:
-    """NVRTC parses one program at a time, so what is not asked before a compile waits for it."""
+    """Ask NVRTC our questions now. It parses one program at a time, so later ones would wait."""
     if not tracked_options.untracked(job.options, tracked_options.NVRTC, job.name):
         with contextlib.suppress(Refusal):
             _dialect_of(library, job)
