@@ -5,7 +5,7 @@ VENV ?= .venv$(if $(filter cu13,$(CUDA)),,-$(CUDA))
 BIN := $(VENV)/bin
 KERNELS := $(wildcard examples/*.cu)
 
-.PHONY: demo test lint bench
+.PHONY: demo test coverage lint bench
 
 # The first audit compiles; the second is served from the cache.
 demo: $(VENV)/.installed
@@ -15,6 +15,13 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.installed-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(TESTS)
+
+# The capture path is the riskiest code, and most machines that run the tests have no GPU.
+coverage: $(VENV)/.installed-test
+	$(BIN)/coverage run --source=graph,identity/cuda -m pytest -q -m "not gpu" tests/graph tests/cuda
+	for part in graph/recapture.py 'graph/torch/*' identity/cuda/graphs.py identity/cuda/nodes.py; do \
+		$(BIN)/coverage report --include="$$part" --fail-under=80 || exit; \
+	done
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

@@ -43,7 +43,7 @@ class Graphed:
         self._stream = keywords.pop("stream", None)
         self._keywords = {"watch": watch, **keywords}
         self._schedule = Schedule(warmup, max_recaptures, window)
-        self._signature: dict[str, object] = {}
+        self._conditions: dict[str, object] = {}
         self._inputs: list[Any] = []
         self._written: list[int] = []
         self._outputs: Any = None
@@ -54,14 +54,14 @@ class Graphed:
         self.calls += 1
         paths, structure = torch_internals.pytree().tree_flatten_with_path((arguments, keywords))
         leaves = [leaf for _, leaf in paths]
-        signature = _signature(paths, structure)
-        if self.graph and (reason := self._why_stale(self.graph, signature)):
+        conditions = _conditions(paths, structure)
+        if self.graph and (reason := self._why_stale(self.graph, conditions)):
             log.warning("capturing %s again: %s", _name(self._step), reason)
             self.graph, self._outputs, self._inputs = None, None, []
             self._schedule.went_stale()
         if self.graph is None:
-            if signature != self._signature:
-                self._signature = signature
+            if conditions != self._conditions:
+                self._conditions = conditions
                 self._schedule.arguments_changed()
             self._stream = self._stream or calls.new_stream()
             turn = self._schedule.turn(self.calls, captured_before=self.captures > 0)
@@ -75,15 +75,15 @@ class Graphed:
         assert self.graph
         return self._replay(self.graph, leaves)
 
-    def _why_stale(self, graph: Graph, signature: dict[str, object]) -> str | None:
-        if signature != self._signature:
-            before = self._signature
+    def _why_stale(self, graph: Graph, conditions: dict[str, object]) -> str | None:
+        if conditions != self._conditions:
+            before = self._conditions
             name = next(
-                n for n in {**before, **signature} if before.get(n, ...) != signature.get(n, ...)
+                n for n in {**before, **conditions} if before.get(n, ...) != conditions.get(n, ...)
             )
             if name == _STRUCTURE:
                 return "the arguments are nested or ordered differently"
-            return f"{name}: {values.transition(before.get(name), signature.get(name))}"
+            return f"{name}: {values.transition(before.get(name), conditions.get(name))}"
         changes = graph.changes()
         if len(changes) > 1:
             return f"{changes[0]} (and {len(changes) - 1} more)"
@@ -130,24 +130,24 @@ def _on_gpu(leaf: Any) -> bool:
     return isinstance(leaf, torch.Tensor) and leaf.device.type == calls.DEVICE
 
 
-def _signature(paths: list[tuple[Any, Any]], structure: Any) -> dict[str, object]:
-    """All that a capture bakes in about a call."""
-    signature: dict[str, object] = {
+def _conditions(paths: list[tuple[Any, Any]], structure: Any) -> dict[str, object]:
+    """Everything about a call that a capture bakes in."""
+    conditions: dict[str, object] = {
         "grad mode": torch.is_grad_enabled(),
         "autocast": torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda"),
     }
     for path, leaf in paths:
         name = f"argument {torch_internals.pytree().keystr(path[1:])}"
         if not isinstance(leaf, torch.Tensor):
-            signature.update(values.describe(name, leaf))
+            conditions.update(values.describe(name, leaf))
         elif not _on_gpu(leaf) or leaf.requires_grad:
             raise InputError(
                 f"{name} must be on the GPU and not require a gradient, since the graph gets a copy"
             )
         else:
-            signature[name] = tuple(leaf.shape), leaf.stride(), leaf.dtype, leaf.device
+            conditions[name] = tuple(leaf.shape), leaf.stride(), leaf.dtype, leaf.device
     # Leaves are matched with the graph's inputs by position, so the order of keywords counts.
-    return signature | {_STRUCTURE: structure}
+    return conditions | {_STRUCTURE: structure}
 
 
 def _name(step: Callable[..., Any]) -> str:

@@ -50,3 +50,9 @@ def test_links_lead_somewhere_and_the_readme_leads_to_every_page(page):
     for target in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text()):
         assert (page.parent / target).exists()
     assert page == PAGES[0] or f"(docs/{page.name})" in PAGES[0].read_text()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_source_files_that_a_page_names_exist(page):
+    pattern = r"`((?:identity|cache|graph|policies|fixtures|tests)/[\w./-]+)`"
+    assert [p for p in re.findall(pattern, page.read_text()) if not (REPO / p).exists()] == []

@@ -15,6 +15,7 @@ RELEASED = {
         **dict.fromkeys(["audit", "cache", "graph", "policies", "verify", "__version__"]),
         **dict.fromkeys(["Artifact", "IdentityError", "IdentityWarning", "PolicyError"]),
         **dict.fromkeys(["CacheMissError", "CaptureError", "VerificationError"]),
+        **dict.fromkeys(["DriverError", "InputError", "ToolchainError"]),
         "ArtifactSet": "members",
         "ArtifactSet.of": "members",
         "CompileError": "message log=",
@@ -76,6 +77,7 @@ RELEASED = {
     "identity.records": {
         **dict.fromkeys(["incidental", "label", "or_unknown"], "*default="),
         **dict.fromkeys(["digest", "is_record", "replace", "to_json"], "value"),
+        "added": "*default *role=",
         "Difference": "path before after matters= unknown=",
         "diff": "before after",
         "from_json": "cls data",
@@ -126,6 +128,12 @@ def test_every_name_in_the_manual_can_be_imported(name):
     if name.startswith(NEED_TORCH):
         pytest.importorskip("torch")
     assert resolve_name(name) is not None
+
+
+def test_the_root_package_exports_what_is_released():
+    exported = {}
+    exec("from identity import *", exported)
+    assert exported.keys() - {"__builtins__"} == {n for n in RELEASED["identity"] if "." not in n}
 
 
 def test_import_identity_alone_leads_to_the_names_in_the_manual():

@@ -92,7 +92,7 @@ def _settings(runtime: Runtime) -> Iterator[Finding]:
             yield Finding(
                 "policy-unknown",
                 policy.problem,
-                remedy="Until then, diff and agree cannot call two runs the same.",
+                remedy="Until it is known, no two runs can be called the same.",
             )
         if policy.name == TORCH:
             yield from _torch_settings(policy.settings)
