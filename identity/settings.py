@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Callable
+from functools import partial
 
 from identity.errors import InputError
 
@@ -9,24 +11,22 @@ _FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
 )
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([KMGT])(?:i?B)?|B)?", re.IGNORECASE)
-_ENVIRON: type = type(os.environb)
-
-
-def raw(name: str) -> str | bytes | None:
-    """The variable's value, perhaps not decoded; None if it is unset.
-
-    `os.environ.get` takes seven times as long for an unset variable, and a cache hit asks about
-    ten. So the dict behind it is read, unless the program has replaced `os.environ`, as tests do.
-    """
-    if type(environ := os.environ) is not _ENVIRON:
-        return environ.get(name)
-    value: bytes | None = environ._data.get(name.encode())  # type: ignore[attr-defined]
-    return value
+# This dict is behind the real os.environ, whose `get` takes seven times as long to learn that a
+# variable is unset. A cache hit asks about ten.
+_PROCESS: dict[bytes, bytes] = os.environb._data  # type: ignore[attr-defined]
 
 
 def text(name: str) -> str | None:
-    """The variable's value; None if it is unset or empty."""
-    return os.fsdecode(value) if (value := raw(name)) else None
+    """The variable's value in `os.environ`, which tests may replace; None if unset or empty."""
+    environ = os.environ
+    if getattr(environ, "_data", None) is _PROCESS and name.encode() not in _PROCESS:
+        return None
+    return environ.get(name) or None
+
+
+def native(name: str) -> Callable[[], bytes | None]:
+    """Reads a variable as a C library sees it, whatever `os.environ` has been replaced with."""
+    return partial(_PROCESS.get, name.encode())
 
 
 def flag(name: str) -> bool:

@@ -1,5 +1,6 @@
 """PyTorch's numeric policy: the global settings that choose its kernels and their rounding."""
 
+import os
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, NamedTuple, cast
@@ -20,8 +21,8 @@ def _setting(
 
 
 def _variable(name: str) -> Any:
-    read = partial(settings.raw, name)
-    return attrs.field(metadata={"find": lambda: read, "shown": lambda _: settings.text(name)})
+    find = partial(settings.native, name)
+    return attrs.field(metadata={"find": find, "shown": lambda value: value and os.fsdecode(value)})
 
 
 def _precision(precision: str) -> str:

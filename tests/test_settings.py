@@ -41,3 +41,20 @@ def test_a_switch_that_is_neither_on_nor_off_is_named(monkeypatch):
     monkeypatch.setenv("IDENTITY_STRICT", "maybe")
     with pytest.raises(InputError, match="IDENTITY_STRICT is 'maybe'"):
         settings.flag("IDENTITY_STRICT")
+
+
+@pytest.mark.parametrize(("real", "replaced"), [("nvvm70", ""), ("", "nvvm70")])
+def test_a_key_holds_the_variables_that_nvrtc_sees_whatever_os_environ_is(
+    real, replaced, monkeypatch
+):
+    monkeypatch.delenv("NV_NVVM_VERSION", raising=False)
+    if real:
+        monkeypatch.setenv("NV_NVVM_VERSION", real)
+    code = """
+        import os
+        from unittest import mock
+        with mock.patch("os.environ", {**os.environ, "NV_NVVM_VERSION": sys.argv[1]}):
+            artifact = build(kind="cubin")
+        print(artifact.compiler.environment.get("NV_NVVM_VERSION", ""), artifact.key is not None)
+    """
+    assert finish(start(code, replaced)) == f"{real} True".strip()

@@ -10,7 +10,7 @@ import identity
 from identity import PolicyError, policies
 from identity.cuda import device
 from identity.errors import InputError
-from identity.policies import Candidate, Contracts, Route, declared, numerics
+from identity.policies import Candidate, Contracts, Route, declared
 from identity.records import digest, from_json, to_json
 
 
@@ -129,9 +129,8 @@ def test_attention_determinism_and_the_workspace_are_in_pytorchs_policy(monkeypa
     assert (fields["flash_attention"], fields["math_attention"]) == (False, True)
 
 
-def test_the_workspace_is_read_from_an_environment_that_the_program_has_replaced():
+def test_the_workspace_is_the_one_that_pytorch_sees_whatever_os_environ_is(monkeypatch):
     pytest.importorskip("torch")
-    before = [read() for read in numerics.readers()]
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     with mock.patch("os.environ", {"CUBLAS_WORKSPACE_CONFIG": ":16:8"}):
-        assert policies.live()[-1].fields["cublas_workspace"] == ":16:8"
-        assert [read() for read in numerics.readers()] != before
+        assert policies.live()[-1].fields["cublas_workspace"] == ":4096:8"

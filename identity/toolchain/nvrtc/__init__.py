@@ -24,12 +24,19 @@ _OLDEST = (12, 9)  # This is the first release with --frandom-seed and --no-cach
 _TRACES_HEADERS = (13, 0)
 _BUILT_IN_HEADER = "__nv_nvrtc_builtin_header.h"
 
-_at_first = tuple(map(settings.text, _VARIABLES))
+_READERS = tuple(map(settings.native, _VARIABLES))
+
+
+def _variables() -> list[str | None]:
+    return [os.fsdecode(value) if (value := read()) else None for read in _READERS]
+
+
+_at_first = _variables()
 _opened: dict[tuple[str | None, ...], "Nvrtc"] = {}
 
 
 def open_toolchain(hashes: FileHashes) -> "Nvrtc":
-    choice = tuple(map(settings.text, (_OVERRIDE, *discovery.VARIABLES, *_VARIABLES)))
+    choice = (*map(settings.text, (_OVERRIDE, *discovery.VARIABLES)), *_variables())
     if choice not in _opened:
         files = [f"{lib}/libnvrtc.so.{n}" for lib in ("lib", "lib64") for n in range(19, 10, -1)]
         package = "the cu13 or cu12 extra of kernel-identity"
@@ -69,7 +76,9 @@ class Nvrtc:
             )
             for name, file in self.library.files().items()
         )
-        environment = {name: value for name in _VARIABLES if (value := settings.text(name))}
+        environment = {
+            name: value for name, value in zip(_VARIABLES, _variables(), strict=True) if value
+        }
         self.compiler = Compiler("nvrtc", parts, environment, version, found.reason)
         self._architectures = self.library.architectures()
 
@@ -84,7 +93,7 @@ class Nvrtc:
         # The import is here, so that a hit does not pay for it.
         from identity.toolchain.nvrtc import analysis
 
-        if tuple(map(self.compiler.environment.get, _VARIABLES)) != _at_first:
+        if list(map(self.compiler.environment.get, _VARIABLES)) != _at_first:
             message = f"{' or '.join(_VARIABLES)} changed after NVRTC was loaded"
             finding = Finding("unknown-compiler", message, remedy="Restart the process.")
             return Analysis((finding,), uses_paths=False)
