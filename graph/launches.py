@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from identity.artifacts import Code
+from identity.artifacts import ArtifactIdentity, Code, Kind
 from identity.cuda.nodes import Dim3
 from identity.errors import InputError
 from identity.policies.routes import Route
@@ -18,6 +18,7 @@ from identity.records import (
     label,
     or_unknown,
     record,
+    replace,
     to_json,
 )
 
@@ -130,9 +131,25 @@ class LaunchSet:
 
     def diff(self, other: "LaunchSet") -> tuple[Difference, ...]:
         """The differences that enter the digest. Code that is unknown on both sides is not one."""
-        return tuple(
-            d for d in diff(self, other) if d.matters and (not d.unknown or d.before != d.after)
-        )
+        found = diff(self.comparable_with(other), other.comparable_with(self))
+        return tuple(d for d in found if d.matters and (not d.unknown or d.before != d.after))
+
+    def comparable_with(self, other: "LaunchSet") -> "LaunchSet":
+        """This set, in which a cubin has its former digest if `other` was saved with that one.
+
+        A launch has its own block and cluster size, so the former digest is enough to compare two.
+        """
+        theirs = {k.code.digest for k in other.kernels if isinstance(k.code, ArtifactIdentity)}
+
+        def migrated(node: Node) -> Node:
+            match node:
+                case Child():
+                    return replace(node, nodes=tuple(map(migrated, node.nodes)))
+                case KernelLaunch(code=ArtifactIdentity(former_digest=str(old))) if old in theirs:
+                    return replace(node, code=ArtifactIdentity(None, Kind.CUBIN, old))
+            return node
+
+        return LaunchSet(tuple(map(migrated, self.nodes)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         document = {"format": FORMAT, "version": VERSION, **to_json(self)}

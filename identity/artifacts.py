@@ -5,7 +5,7 @@ from collections import Counter
 
 from identity.errors import InputError
 from identity.libraries import Binary
-from identity.records import label, record
+from identity.records import added, incidental, label, record
 
 
 class Kind(enum.StrEnum):
@@ -28,6 +28,8 @@ class ArtifactIdentity:
     key: str | None  # None if it may not be cached
     kind: Kind
     digest: str
+    # For a framework's cubin: the digest that files from the first release know it by.
+    former_digest: str | None = added(default=None, role=incidental)
 
 
 # A kernel's code is an artifact, ours or a framework's, or else the library that holds it.

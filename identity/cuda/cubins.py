@@ -26,6 +26,7 @@ _BOOKKEEPING = re.compile(r"\.(sh)?strtab$|\.symtab_shndx$|\.note\.nv\.tkinfo$")
 # the least and greatest stack size, and the register count. 0x0f is a list of externals.
 _BEGIN_WITH_SYMBOL, _EXTERNALS = {0x0A, 0x11, 0x12, 0x23, 0x2F}, 0x0F
 _VARIES_WITH_LINE_INFO = 0x5A  # This attribute is opaque, and occurs only in .nv.merc.
+_ALLOCATED = 2  # SHF_ALLOC
 _SIZED = 4  # the format of an attribute whose 16 bits are the length of what follows
 
 
@@ -48,7 +49,17 @@ class Section(NamedTuple):
 def identity_of(cubin: bytes) -> ArtifactIdentity:
     """From the sections that matter, since the others hold paths. Raises InputError."""
     sections = [section for section in read(cubin, "the kernel") if section.matters]
-    return ArtifactIdentity(None, Kind.CUBIN, hashlib.sha256(frame_value(sections)).hexdigest())
+    return ArtifactIdentity(None, Kind.CUBIN, _digest(sections), _former_digest(cubin))
+
+
+def _former_digest(cubin: bytes) -> str:
+    """The first release digested only the sections that are loaded, and so missed attributes."""
+    loaded = (s for s in ELFFile(io.BytesIO(cubin)).iter_sections() if s["sh_flags"] & _ALLOCATED)
+    return _digest([(section.name, section["sh_size"], section.data()) for section in loaded])
+
+
+def _digest(sections: object) -> str:
+    return hashlib.sha256(frame_value(sections)).hexdigest()
 
 
 def read(data: bytes, name: object) -> list[Section]:

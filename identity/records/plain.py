@@ -103,7 +103,8 @@ def _decode_union(choices: tuple[Any, ...], data: Any, where: str) -> Any:
 
 def _decode_record(cls: type, data: dict[str, Any], where: str) -> Any:
     if unknown := data.keys() - roles(cls).keys():
-        raise InputError(f"{where} has an unknown field, {min(map(str, unknown))!r}")
+        name = min(map(str, unknown))
+        raise InputError(f"{where} has an unknown field, {name!r}, perhaps from a later release")
     hints = _hints(cls)
     fields = {name: _decode(hints[name], item, f"{where}.{name}") for name, item in data.items()}
     try:

@@ -140,6 +140,7 @@ class Ledger:
         claims: Iterable[Claim],
         platform: Platform | None,
         kernel: str | None = None,
+        former_digest: str | None = None,
     ) -> str | None:
         """Why an artifact, or one kernel of it, does not count as verified; None if it does.
 
@@ -152,7 +153,10 @@ class Ledger:
             for entry in self.entries
             if entry.key.protocol == PROTOCOL
             and platform in (None, entry.key.platform)
-            and any(code == artifact and kernel in (None, name) for name, code in entry.key.kernels)
+            and any(
+                code in (artifact, former_digest) and kernel in (None, name)
+                for name, code in entry.key.kernels
+            )
         )
         standing = Ledger(about).standing()
         for claim in claims:

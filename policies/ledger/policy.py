@@ -37,5 +37,6 @@ class Verified:
             claims_of(self.claims),
             platform(device.current_ordinal()),
             kernel,
+            candidate.code.former_digest,
         )
         return objection and f"{objection} (ledger {self.ledger})"

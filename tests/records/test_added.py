@@ -72,7 +72,9 @@ def test_a_policy_that_gained_a_field_is_the_same_to_reports_ranks_and_rules(mon
         seen.append((audit.report(), dict(facts.of_this_process({}, False, None))))
     (before, facts_before), (after, facts_after) = seen
     assert (after.digest, facts_after) == (before.digest, facts_before)
-    assert not any(change.matters for change in audit.compare(before, after))
+    assert audit.compare(before, after) == ()
+    policies.declare("gemm", After(32, stages=2))
+    assert list(map(str, audit.compare(after, audit.report()))) == ["policy gemm stages: 0 -> 2"]
     for wanted, broken in (0, False), (2, True):
         findings = enforcement.enforce(after, Rules(policies={"gemm.stages": wanted})).findings
         assert any(finding.code == "rule-broken" for finding in findings) == broken

@@ -9,14 +9,17 @@ from pathlib import Path
 import pytest
 
 from identity import audit, signing
-from identity.artifacts import Origin
+from identity.artifacts import ArtifactIdentity, Origin
 from identity.cache import envelope, get_or_build
 from identity.cache.artifact import from_entry, to_entry
+from identity.cuda.cubins import identity_of
 from identity.graph import LaunchSet
-from identity.policies import rules
+from identity.graph.launches import Child
+from identity.policies import Candidate, rules
 from identity.policies.ledger import file as ledger_file
-from identity.records import digest
-from tests.audit.support import run
+from identity.policies.ledger import policy
+from identity.records import digest, replace
+from tests.audit.support import run, with_runtime
 from tests.support import REPO, value
 
 FIXTURES = REPO / "fixtures"
@@ -122,3 +125,44 @@ def test_a_remote_entry(monkeypatch):
     monkeypatch.setenv("IDENTITY_TRUSTED_KEYS", str(FIXTURES / "fleet.pub"))
     artifact = get_or_build({"sample": 1}, pytest.fail)
     assert (artifact.origin, artifact.key, artifact.data) == ("remote", SAMPLE, b"sample")
+
+
+def test_a_frameworks_cubin_is_still_known_by_the_digest_that_old_files_have(monkeypatch):
+    now = identity_of((FIXTURES / "graphs/kernel.cubin").read_bytes())
+    then = ArtifactIdentity(
+        None, now.kind, "e914f58e8ef6478da344e970ede676f9bcd98372cb24e64f62bc7247eb37bfe9"
+    )
+    assert now.digest == "a60aea6e7b59a300a3eb07f04ae4c49269364f23613a4fa3b8dc3bb023625181"
+    report = audit.read(FIXTURES / "reports-v1/fp32.json")
+    (graph,) = report.runtime.live.graphs
+
+    def with_code(code):
+        launches = LaunchSet(
+            (Child("child graph", (), (replace(graph.launches.kernels[0], code=code),)),)
+        )
+        live = replace(report.runtime.live, graphs=(replace(graph, launches=launches),))
+        return launches, with_runtime(report, live=live)
+
+    edited, other_bounds = replace(now, digest="00", former_digest="11"), replace(now, digest="00")
+    for a, b, same in (
+        (then, now, True),
+        (now, then, True),
+        (then, edited, False),
+        (now, other_bounds, False),
+    ):
+        (launches, before), (other_launches, after) = with_code(a), with_code(b)
+        assert (launches.diff(other_launches) == (), audit.compare(before, after) == ()) == (
+            same,
+            same,
+        )
+
+    passed = next(
+        e for e in ledger_file.read(FIXTURES / "ledger-v1.json").entries if e.outcome == "pass"
+    )
+    entry = replace(passed, key=replace(passed.key, kernels=(("k", then.digest),)))
+    ledger_file.update("ledger.json", lambda ledger: ledger.merged([entry]))
+    monkeypatch.setattr(policy, "platform", lambda _: entry.key.platform)
+    monkeypatch.setattr(policy.device, "current_ordinal", lambda: 0)
+    verified = policy.Verified("ledger.json", [entry.key.claim])
+    assert verified.refusal(Candidate("capture", "k", now)) is None
+    assert "has no pass" in verified.refusal(Candidate("capture", "k", edited))

@@ -45,7 +45,7 @@ class Step(NamedTuple):
 
 
 def align(before: LaunchSet, after: LaunchSet) -> list[Step]:
-    a, b = flat(before), flat(after)
+    a, b = flat(before.comparable_with(after)), flat(after.comparable_with(before))
     numbers: dict[str | None, int] = {}
     x, y = ([numbers.setdefault(_name(node), len(numbers)) for node in side] for side in (a, b))
     head = _alike(x, y)

@@ -120,13 +120,23 @@ def _of_fields(a: Report, b: Report) -> Iterator[Change]:
 def _comparable(report: Report, other: Report) -> Report:
     """The report without what depends on the audit's run, and without graphs, which are aligned."""
     live, theirs = report.runtime.live, other.runtime.live
-    runtime = replace(report.runtime, live=live and theirs and replace(live, graphs=()))
+    runtime = replace(report.runtime, live=live and theirs and _comparable_live(live, theirs))
     # A report from outside shows no artifact, and so no compiler of one.
     if live and other.pid and not theirs:
         report = replace(report, compilers=())
     return replace(
         report, runtime=runtime, store=None, ledger=None, findings=(), pid=None, created=""
     )
+
+
+def _comparable_live(live: Live, theirs: Live) -> Live:
+    """A policy's added field shows its default only if the other side has another value for it."""
+    stated = {(policy.name, field) for policy in theirs.policies for field in policy.fields}
+    policies = []
+    for policy in live.policies:
+        shown = {f: value for f, value in policy.defaults.items() if (policy.name, f) in stated}
+        policies.append(replace(policy, fields={**policy.fields, **shown}, defaults={}))
+    return replace(live, policies=tuple(policies), graphs=())
 
 
 def _is_implied(
@@ -205,7 +215,7 @@ def _of_graphs(name: str, a: Graph | None, b: Graph | None) -> Iterator[Change]:
 
     found = list(alignment.changes(name, alignment.align(a.launches, b.launches)))
     yield from found
-    if not found and a.launches.digest != b.launches.digest:
+    if not found and a.launches.digest != b.launches.digest and a.launches.diff(b.launches):
         digests = spell(a.launches.digest), spell(b.launches.digest)
         yield Change("graph", f"{name.removeprefix('graph ')} nesting", *digests)
     if a.place != b.place:
