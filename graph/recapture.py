@@ -14,7 +14,7 @@ from identity.graph.torch.schedule import Schedule, Turn
 
 log = logging.getLogger("identity.graph")
 
-_STRUCTURE = "structure"
+_ORDER = "order"
 
 
 class Graphed:
@@ -52,9 +52,10 @@ class Graphed:
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         self.calls += 1
-        paths, structure = torch_internals.pytree().tree_flatten_with_path((arguments, keywords))
+        flatten = torch_internals.pytree().tree_flatten_with_path
+        paths, structure = flatten((arguments, keywords), _is_empty)
         leaves = [leaf for _, leaf in paths]
-        conditions = _conditions(paths, structure)
+        conditions = _conditions(paths)
         if self.graph and (reason := self._why_stale(self.graph, conditions)):
             log.warning("capturing %s again: %s", _name(self._step), reason)
             self.graph, self._outputs, self._inputs = None, None, []
@@ -78,12 +79,14 @@ class Graphed:
     def _why_stale(self, graph: Graph, conditions: dict[str, object]) -> str | None:
         if conditions != self._conditions:
             before = self._conditions
-            name = next(
+            names = [
                 n for n in {**before, **conditions} if before.get(n, ...) != conditions.get(n, ...)
+            ]
+            if (name := next((n for n in names if n != _ORDER), None)) is None:
+                return "the arguments are in another order"
+            return (
+                f"{name}: {values.transition(before.get(name), conditions.get(name), width=None)}"
             )
-            if name == _STRUCTURE:
-                return "the arguments are nested or ordered differently"
-            return f"{name}: {values.transition(before.get(name), conditions.get(name))}"
         changes = graph.changes()
         if len(changes) > 1:
             return f"{changes[0]} (and {len(changes) - 1} more)"
@@ -126,17 +129,24 @@ class Graphed:
             return torch_internals.pytree().tree_map_only(torch.Tensor, torch.clone, self._outputs)
 
 
+def _is_empty(node: Any) -> bool:
+    """An empty container counts as a leaf, or nothing would show that it was passed."""
+    return isinstance(node, list | tuple | dict) and not node
+
+
 def _on_gpu(leaf: Any) -> bool:
     return isinstance(leaf, torch.Tensor) and leaf.device.type == calls.DEVICE
 
 
-def _conditions(paths: list[tuple[Any, Any]], structure: Any) -> dict[str, object]:
+def _conditions(paths: list[tuple[Any, Any]]) -> dict[str, object]:
     """Everything about a call that a capture bakes in."""
     conditions: dict[str, object] = {
         "grad mode": torch.is_grad_enabled(),
         "autocast": torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda"),
     }
     for path, leaf in paths:
+        if not path[1:]:  # This is the empty tuple of arguments, or the empty dict of keywords.
+            continue
         name = f"argument {torch_internals.pytree().keystr(path[1:])}"
         if not isinstance(leaf, torch.Tensor):
             conditions.update(values.describe(name, leaf))
@@ -147,7 +157,7 @@ def _conditions(paths: list[tuple[Any, Any]], structure: Any) -> dict[str, objec
         else:
             conditions[name] = tuple(leaf.shape), leaf.stride(), leaf.dtype, leaf.device
     # Leaves are matched with the graph's inputs by position, so the order of keywords counts.
-    return conditions | {_STRUCTURE: structure}
+    return conditions | {_ORDER: list(conditions)}
 
 
 def _name(step: Callable[..., Any]) -> str:

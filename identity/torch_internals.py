@@ -88,7 +88,7 @@ def hide_from_dynamo(torch: Any) -> Callable[[Any], None]:
 def pytree(torch: Any) -> Any:
     from torch.utils import _pytree
 
-    ((path, leaf),), structure = _pytree.tree_flatten_with_path({"a": [1]})
+    ((path, leaf),), structure = _pytree.tree_flatten_with_path({"a": [1]}, lambda node: False)
     _require((_pytree.keystr(path), leaf) == ("['a'][0]", 1))
     _require(
         _pytree.tree_map_only(int, str, _pytree.tree_unflatten([2], structure)) == {"a": ["2"]}

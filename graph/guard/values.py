@@ -44,6 +44,8 @@ class Leaf(NamedTuple):
     spelling: str = ""  # in place of the value, where == would miss -0.0 or fail on NaN
 
     def __repr__(self) -> str:
+        if self.kind is set and isinstance(self.value, frozenset):
+            return repr(set(self.value))
         return self.spelling or repr(self.value)
 
 
@@ -52,17 +54,18 @@ def leaf(value: object) -> Leaf:
         return Leaf(type(value), frozenset(map(leaf, value)))
     if isinstance(value, tuple):  # This is an element of a set, since other tuples are followed.
         return Leaf(tuple, tuple(map(leaf, value)))
-    if isinstance(value, Number) and not isinstance(value, int):
+    if isinstance(value, Number | slice) and not isinstance(value, int):
         return Leaf(type(value), None, repr(value))
     return Leaf(type(value), bytes(value) if isinstance(value, bytearray) else value)
 
 
-def transition(before: object, after: object) -> str:
+def transition(before: object, after: object, width: int | None = 60) -> str:
     """Such as "2 -> 2.0". Two values that are spelled alike are shown with their types."""
-    if isinstance(before, Leaf) and isinstance(after, Leaf) and repr(before) == repr(after):
-        old, new = (getattr(side.kind, "__name__", side.kind) for side in (before, after))
-        return f"{before!r:.60} ({old}) -> {after!r:.60} ({new})"
-    return f"{before!r:.60} -> {after!r:.60}"
+    old, new = repr(before)[:width], repr(after)[:width]
+    if isinstance(before, Leaf) and isinstance(after, Leaf) and old == new:
+        was, now = (getattr(side.kind, "__name__", side.kind) for side in (before, after))
+        return f"{old} ({was}) -> {new} ({now})"
+    return f"{old} -> {new}"
 
 
 class _Same(NamedTuple):
@@ -85,13 +88,13 @@ def describe(name: str, value: Any, above: tuple[int, ...] = ()) -> Iterator[tup
         raise InputError(f"{name} is nested too deeply to be watched; watch the part that matters")
     elif hasattr(value, "data_ptr") and not isinstance(value, type):
         if value.is_cpu and not value.ndim:  # An operation on the GPU takes this by value.
-            yield name, Leaf(value.dtype, None, repr(value.item()))
+            yield name, Leaf(str(value.dtype), None, repr(value.item()))
         else:
             yield name, Held(value.data_ptr())
     elif hasattr(value, "__cuda_array_interface__"):
         yield name, Held(value.__cuda_array_interface__["data"][0])
     elif hasattr(value, "tolist"):
-        yield name, Leaf(getattr(value, "dtype", type(value)), None, repr(value.tolist()))
+        yield name, Leaf(str(getattr(value, "dtype", type(value))), None, repr(value.tolist()))
     elif isinstance(value, set | frozenset | bytearray):
         yield name, leaf(value)
     elif (parts := _parts(value)) is not None:

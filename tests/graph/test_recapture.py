@@ -2,6 +2,7 @@
 
 import logging
 import random
+from collections import defaultdict
 
 import pytest
 
@@ -47,11 +48,12 @@ def test_any_sequence_of_calls_gives_the_bits_and_the_updates_of_plain_calls():
         ({"by": 2}, {"by": 2.0}, "argument ['by']: 2 -> 2.0"),
         ({"by": 1}, {"by": True}, "argument ['by']: 1 -> True"),
         ({"by": 0.0}, {"by": -0.0}, "argument ['by']: 0.0 -> -0.0"),
-        ({}, {"by": []}, "the arguments are nested or ordered differently"),
+        ({}, {"by": []}, "len(argument ['by']): None -> 0"),
+        ({"by": 1, "to": 1}, {"to": 1, "by": 1}, "the arguments are in another order"),
     ],
 )
 def test_an_argument_that_only_compares_equal_is_captured_again(old, new, reason, caplog):
-    graphed = Graphed(lambda x, by=None: x + 1, warmup=1)
+    graphed = Graphed(lambda x, **_: x + 1, warmup=1)
     with caplog.at_level(logging.WARNING, "identity.graph"):
         for keywords in old, old, old, new, new, new:
             graphed(torch.ones(1), **keywords)
@@ -62,6 +64,20 @@ def test_keywords_in_another_order_are_not_swapped():
     graphed, one, five = Graphed(lambda a, b: a - b, warmup=1), torch.ones(1), torch.ones(1) * 5
     assert [graphed(a=five, b=one).item() for _ in range(3)] == [4, 4, 4]
     assert [graphed(b=one, a=five).item() for _ in range(3)] == [4, 4, 4]
+
+
+def test_containers_that_are_made_anew_for_each_call_are_no_change():
+    graphed = Graphed(lambda batch, extras: batch["x"] + len(extras), warmup=1)
+    for number in range(4):
+        assert graphed(defaultdict(lambda: 0, x=torch.ones(1) * number), []).item() == number
+    assert graphed.captures == 1
+
+
+def test_the_log_shows_all_of_a_tensor_that_changed(caplog):
+    graphed, x = Graphed(torch.neg, warmup=1), torch.ones(2, 1, 16, 12, 12)
+    for tensor in x, x, x.half():
+        graphed(tensor)
+    assert caplog.messages[0].endswith("torch.float16, device(type='cpu'))")
 
 
 def test_the_log_names_the_first_change_and_counts_the_rest(caplog):
