@@ -20,7 +20,7 @@ class Graph(Guarded):
         self._stream = stream  # Replays go here by default, so it is kept alive.
         self._handle = streams.handle_of(stream)
         self._target = [self._handle]  # the stream of the replay that is being checked
-        self._graph = graphs.Graph(self._handle)
+        self._graph = graphs.CapturedGraph(self._handle)
         self._owned: list[tuple[range, object]] = []
 
     def replay(self, stream: object = None) -> None:

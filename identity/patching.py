@@ -1,6 +1,5 @@
 """Changing a framework so that it can be put back."""
 
-import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import wraps
@@ -33,6 +32,8 @@ def wrap(
     """
     original = getattr(owner, name)
     if parameters:
+        import inspect  # This is slow to import, and `install` does not need it.
+
         signature = inspect.signature(original)
         if tuple(signature.parameters)[: len(parameters)] != parameters:
             raise Unrecognised(f"{name} takes {signature}")

@@ -9,7 +9,6 @@ import attrs
 
 from identity.cuda import device
 from identity.errors import InputError, PolicyError, warn
-from identity.policies import numerics
 from identity.policies.routes import Candidate
 from identity.records import (
     added,
@@ -113,6 +112,8 @@ def live(ordinal: int | None = None) -> tuple[LivePolicy, ...]:
     """Every policy in force: those declared, then PyTorch's if it has been imported."""
     if "torch" not in sys.modules:
         return declared(ordinal)
+    from identity.policies import numerics  # Only a program that uses PyTorch pays for this.
+
     of_torch = _identify(TORCH, numerics.TorchNumerics.current())
     if problem := numerics.problem():
         warn(f"a numeric setting is unknown: {problem}", once=problem)

@@ -22,7 +22,7 @@ class Allocation:
 
     start: int
     size: int
-    kind: str  # for people: "PyTorch storage"
+    kind: str  # for messages, such as "a tensor"
     # Words in host memory that hold `start` and `size` for just as long as this generation lives.
     start_word: int | None = None
     size_word: int | None = None

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from identity import torch_internals
+from identity.errors import CaptureError, warn
 from identity.graph.recording.stack import scrub_stack
 
 DEVICE = "cuda"
@@ -56,9 +57,12 @@ class Capture:
     def undo_end(self) -> None:
         """PyTorch leaves its pool, its stream and its random generator in capture mode."""
         self._on_stream.__exit__(None, None, None)
-        with contextlib.suppress(RuntimeError):  # PyTorch may have got this far itself.
-            pool = getattr(self._pool, "id", self._pool)
-            torch_internals.release_pool()(self.stream.device.index, pool)
+        pool = getattr(self._pool, "id", self._pool)
+        try:
+            with contextlib.suppress(RuntimeError):  # PyTorch may have got this far itself.
+                torch_internals.release_pool()(self.stream.device.index, pool)
+        except CaptureError as error:  # Raising this would hide why the capture failed.
+            warn(str(error))
         # The generator raises until some capture has ended.
         with contextlib.suppress(RuntimeError), torch.cuda.graph(torch.cuda.CUDAGraph()):
             torch.zeros(1, device=DEVICE)

@@ -11,7 +11,7 @@ from identity.cuda.nodes import Function, RawChild, RawKernel, RawNode, RawOther
 from identity.errors import DriverError
 
 
-class Graph:
+class CapturedGraph:
     """What is captured on a stream between `begin` and `end`. Each method raises DriverError."""
 
     def __init__(self, stream: int) -> None:

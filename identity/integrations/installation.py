@@ -10,7 +10,6 @@ from functools import cache, partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from identity.artifacts import Code
 from identity.errors import warn
 from identity.integrations.imports import ImportHook
 from identity.patching import replace
@@ -18,6 +17,7 @@ from identity.runtime import registry
 from identity.torch_internals import INDUCTOR_GRAPHS, INDUCTOR_LAUNCHER
 
 if TYPE_CHECKING:
+    from identity.artifacts import Code
     from identity.graph.guard.guard import OnStale
 
 
@@ -73,7 +73,7 @@ def _attach(module: ModuleType) -> None:
 
 def _attach_libraries() -> None:
     @cache
-    def searcher() -> Callable[[Sequence[str]], Mapping[str, Code | None]]:
+    def searcher() -> Callable[[Sequence[str]], "Mapping[str, Code | None]"]:
         # These imports wait for the first capture. One store is kept, so that a library is hashed
         # only once even with the cache off.
         from identity.cache.local.store import for_compiling

@@ -30,6 +30,7 @@ Method = Callable[..., Any]
 _Failure = str
 
 _ours: weakref.WeakSet[Guard] = weakref.WeakSet()  # the guards that `install` made
+_waiting: list[Any] = []  # finalisers that take the hooks off later
 
 
 def attach(options: dict[str, Any], torch: Any, undo: ExitStack) -> None:
@@ -48,14 +49,19 @@ def attach(options: dict[str, Any], torch: Any, undo: ExitStack) -> None:
         wrap(undo, cls, name, around)
         torch_internals.hide_from_dynamo()(getattr(cls, name))
     wrap(undo, gc, "freeze", partial(_freeze, torch))
+    while _waiting:
+        _waiting.pop().detach()
     undo.callback(_unhook_frees)
 
 
 def _unhook_frees() -> None:
-    """A graph from `capture` is still checked after `uninstall`, so it keeps the hooks it needs."""
-    checked = [guard for guard in live() if guard not in _ours]
-    if not any(binding.allocation.ownerless for guard in checked for binding in guard.bindings):
-        torch_blocks.unhook()
+    """A graph from `capture` is checked after `uninstall` too, so its hooks stay until it dies."""
+    for guard in live():
+        if guard not in _ours and any(b.allocation.ownerless for b in guard.bindings):
+            _waiting.append(weakref.finalize(guard, _unhook_frees))
+            _waiting[-1].atexit = False
+            return
+    torch_blocks.unhook()
 
 
 def _capture_begin(

@@ -1,20 +1,22 @@
 """The one answer to "what code has this process loaded?".
 
 The cache, our own loader and the integrations add to it. The guard, the audit and `agree` ask it.
-Every cache hit imports this module, so it imports nothing that is slow.
+Every cache hit and `install` import this module, so it imports nothing that is slow.
 """
+
+from __future__ import annotations
 
 import contextlib
 import enum
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-import attrs
-
-from identity.artifacts import ArtifactIdentity, Code, Kind, Origin
-from identity.cuda.nodes import Function
 from identity.errors import InputError
-from identity.toolchain.job import Compiler
+
+if TYPE_CHECKING:
+    from identity.artifacts import ArtifactIdentity, Code, Kind, Origin
+    from identity.cuda.nodes import Function
+    from identity.toolchain.job import Compiler
 
 
 class Loadable(Protocol):
@@ -40,7 +42,7 @@ class Loadable(Protocol):
     def arch(self) -> str | None: ...
     @property
     def compiler(self) -> Compiler | None: ...
-    def rebuild(self) -> "Loadable": ...
+    def rebuild(self) -> Loadable: ...
 
 
 class Loader(enum.Enum):
@@ -53,13 +55,18 @@ class Loader(enum.Enum):
     LIBRARY = enum.auto()
 
 
-@attrs.define(eq=False)
 class Loaded:
-    loader: Loader
-    # A cubin's bytes are digested only when asked for, since autotuning loads many unused ones.
-    _code: Code | bytes | None
-    artifact: Loadable | None = None
-    owner: Any = None  # The loader's own object, which keeps the driver from reusing the handle.
+    def __init__(
+        self,
+        loader: Loader,
+        code: Code | bytes | None,
+        artifact: Loadable | None = None,
+        owner: Any = None,
+    ) -> None:
+        """`owner` is the loader's own object, which keeps the driver from reusing the handle."""
+        self.loader, self.artifact, self.owner = loader, artifact, owner
+        # A cubin's bytes are digested only when asked for, since autotuning loads many unused ones.
+        self._code = code
 
     @property
     def code(self) -> Code | None:

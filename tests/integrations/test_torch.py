@@ -289,5 +289,7 @@ torch.cuda.synchronize()
 torch._C._cuda_clearCublasWorkspaces()
 for guard in explicit.guard, graph.guard:
     assert guard.changes()[0].subject.startswith("a workspace")
+del explicit
+assert hooked() == []
 """
     run(tmp_path, program)
