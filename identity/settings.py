@@ -14,14 +14,14 @@ _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([KMGT])(?:i?B)?|B)?", re.IGNORECASE)
 # This dict is behind the real os.environ, whose `get` takes seven times as long to learn that a
 # variable is unset. A cache hit asks about ten.
 _PROCESS: dict[bytes, bytes] = os.environb._data  # type: ignore[attr-defined]
+_REAL = os.environ if getattr(os.environ, "_data", None) is _PROCESS else None
 
 
 def text(name: str) -> str | None:
     """The variable's value in `os.environ`, which tests may replace; None if unset or empty."""
-    environ = os.environ
-    if getattr(environ, "_data", None) is _PROCESS and name.encode() not in _PROCESS:
+    if os.environ is _REAL and name.encode() not in _PROCESS:
         return None
-    return environ.get(name) or None
+    return os.environ.get(name) or None
 
 
 def native(name: str) -> Callable[[], bytes | None]:

@@ -5,6 +5,7 @@ import contextlib
 import os
 import re
 from functools import cached_property
+from operator import call
 
 from identity import libraries, settings
 from identity.artifacts import Kind
@@ -32,11 +33,11 @@ def _variables() -> list[str | None]:
 
 
 _at_first = _variables()
-_opened: dict[tuple[str | None, ...], "Nvrtc"] = {}
+_opened: dict[tuple[object, ...], "Nvrtc"] = {}
 
 
 def open_toolchain(hashes: FileHashes) -> "Nvrtc":
-    choice = (*map(settings.text, (_OVERRIDE, *discovery.VARIABLES)), *_variables())
+    choice = (*map(settings.text, (_OVERRIDE, *discovery.VARIABLES)), *map(call, _READERS))
     if choice not in _opened:
         files = [f"{lib}/libnvrtc.so.{n}" for lib in ("lib", "lib64") for n in range(19, 10, -1)]
         package = "the cu13 or cu12 extra of kernel-identity"
