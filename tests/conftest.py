@@ -31,6 +31,8 @@ def store_dir(tmp_path_factory, monkeypatch):
 def recorded_driver(monkeypatch):
     from tests.cuda.recorded import RecordedDriver
 
+    if device.devices():
+        pytest.skip("real graphs of other tests would get the recorded answers; hide the GPU")
     if not driver.newest("cuGraphGetEdges", "_v2").endswith("Edges"):
         pytest.skip("the recording has the calls of CUDA 13")
     yield RecordedDriver(monkeypatch)

@@ -13,15 +13,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from identity.graph.torch import calls
 
 
+def new_graph():
+    """No constructor runs, because PyTorch's needs a GPU."""
+    graph = (torch._C._CUDAGraph if torch.version.cuda else object).__new__(Graph)
+    graph.operations, graph.resets, graph._tracker = [], 0, None
+    return graph
+
+
 class Graph(torch.cuda.CUDAGraph):
-    def __new__(cls):
-        return object.__new__(cls)
-
-    def __init__(self):
-        self.operations, self.resets, self._tracker = [], 0, None
-
     def pool(self):
         return 0, 1
+
+    def pools(self):
+        return []
 
     def replay(self):
         for operation, arguments, keywords, output in self.operations:
@@ -58,7 +62,7 @@ class Simulator:
         stand_ins = {
             "DEVICE": "cpu",
             "is_available": lambda: True,
-            "new_graph": Graph,
+            "new_graph": new_graph,
             "new_pool": lambda: (0, 1),
             "new_stream": lambda: self.stream,
             "current_stream": lambda: self.stream,

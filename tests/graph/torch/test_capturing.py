@@ -26,7 +26,7 @@ def test_a_replay_is_checked_first_and_a_reset_ends_that(simulator):
 
 
 def test_a_given_graph_keeps_its_own_class_and_pytorch_gets_its_own_keywords(simulator):
-    given = Simulated()
+    given = calls.new_graph()
     for _ in range(2):
         with capture(given, on_stale="warn", enable_annotations=True) as graph:
             pass
@@ -57,7 +57,7 @@ def test_a_pinned_stream_is_the_one_that_was_captured(simulator):
 def test_a_failure_is_undone_and_the_first_error_is_raised(
     failing, scenario, error, message, events, resets, simulator, recorded_driver
 ):
-    simulator.failing, graph = failing, Simulated()
+    simulator.failing, graph = failing, calls.new_graph()
     recorded_driver.play(scenario)
     with pytest.raises(error or CaptureError, match=message), capture(graph):
         if error:
