@@ -14,7 +14,7 @@ demo: $(VENV)/.installed
 	$(BIN)/python -m identity cache stats
 
 test: $(VENV)/.installed-test
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(TESTS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(TESTS)
 
 # The capture path is the riskiest code, and most machines that run the tests have no GPU.
 coverage: $(VENV)/.installed-test
