@@ -12,3 +12,9 @@ def abridged(lines: Sequence[str], most: int) -> list[str]:
     if len(lines) <= most:
         return list(lines)
     return [*lines[:most], f"and {len(lines) - most} more"]
+
+
+def some(items: Sequence[str], most: int = 6) -> str:
+    """The first `most` items on one line, and a count of the rest."""
+    more = len(items) - most
+    return ", ".join(items[:most]) + (f" and {more} more" if more > 0 else "")

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from identity.errors import CaptureError, warn
 from identity.patching import wrap
+from identity.words import peek
 
 T = TypeVar("T")
 
@@ -124,10 +125,6 @@ def tensors(torch: Any) -> Tensors:
     return found
 
 
-def _word(address: int) -> int:
-    return ctypes.c_uint64.from_address(address).value
-
-
 def _offset_of(value: int, base: int, words: int) -> int:
     """Where the C++ object at `base` holds a value, among its first words."""
     found = list((ctypes.c_uint64 * words).from_address(base))
@@ -152,9 +149,9 @@ def storage_words(torch: Any) -> Callable[[Any], tuple[int, int, object]]:
     start_word, size_word, reference = words(sample)
     _require(start_word == sample._cdata + start)
     sample.resize_(54321)
-    _require((_word(start_word), _word(size_word)) == (sample.data_ptr(), 54321))
+    _require((peek(start_word), peek(size_word)) == (sample.data_ptr(), 54321))
     del sample
-    _require(reference and not _word(start_word))
+    _require(reference and not peek(start_word))
     return words
 
 
@@ -166,8 +163,8 @@ def tensor_offsets(torch: Any) -> tuple[int, int, int]:
     storage = _offset_of(sample.untyped_storage()._cdata, sample._cdata, 22)
     offset = _offset_of(1234, sample._cdata, 22)
     sample.data = other
-    base = _word(id(sample) + impl)
-    _require((_word(base + storage), _word(base + offset)) == (other.untyped_storage()._cdata, 7))
+    base = peek(id(sample) + impl)
+    _require((peek(base + storage), peek(base + offset)) == (other.untyped_storage()._cdata, 7))
     return impl, storage, offset
 
 

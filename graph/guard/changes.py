@@ -8,7 +8,7 @@ from identity.errors import StaleGraphError
 from identity.graph.launches import brief
 from identity.graph.memory.allocations import Binding
 from identity.records import label, record
-from identity.text import count
+from identity.text import abridged, count
 
 _SHOWN = 10  # A reloaded model changes hundreds of things. The error's `changes` has them all.
 
@@ -71,13 +71,11 @@ class Monitor(NamedTuple):
 
 
 def error(changes: tuple[Change, ...], place: str) -> StaleGraphError:
-    shown = changes[:_SHOWN]
-    width = max(len(change.subject) for change in shown)
+    width = max(len(change.subject) for change in changes[:_SHOWN])
+    rows = [f"{change.subject:{width}}  {change.detail}" for change in changes]
     things = count(len(changes), "thing")
     lines = [f"the graph cannot be replayed: {things} changed since capture ({place})"]
-    lines += [f"  {change.subject:{width}}  {change.detail}" for change in shown]
-    if len(changes) > _SHOWN:
-        lines.append(f"  and {len(changes) - _SHOWN} more")
+    lines += [f"  {row}" for row in abridged(rows, _SHOWN)]
     remedies = dict.fromkeys(_REMEDIES[change.cause] for change in changes)
     lines.append(f"Capture again, or {'; '.join(remedies)}.")
     return StaleGraphError("\n".join(lines), changes)

@@ -18,7 +18,7 @@ import torch
 from identity import torch_internals
 from identity.graph.guard import values
 from identity.graph.guard.values import Description, Held, Watcher
-from identity.graph.memory.words import gather
+from identity.words import gather
 
 _training, _params = itemgetter("training"), itemgetter("params")
 

@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 from identity.cuda.buffers import buffer_at, buffer_reader
-from identity.graph.memory.words import gather, peek
+from identity.words import gather, peek
 
 # Graphs share what is known of the allocators, and any thread may capture.
 lock = threading.RLock()

@@ -11,7 +11,7 @@ from types import CellType, FrameType
 from typing import Any
 
 from identity.graph.guard.values import Watcher
-from identity.graph.memory.words import peek
+from identity.words import peek
 
 _NOT_THE_USERS = ("identity", "torch", "contextlib")
 _FRAMES = 3

@@ -12,7 +12,7 @@ from identity.errors import DriverError
 
 
 class CapturedGraph:
-    """What is captured on a stream between `begin` and `end`. Each method raises DriverError."""
+    """What is captured on a stream between `begin` and `end`. A failure raises DriverError."""
 
     def __init__(self, stream: int) -> None:
         self._stream = stream

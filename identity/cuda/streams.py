@@ -1,4 +1,4 @@
-"""Streams, and capturing the work on one."""
+"""Streams, and the state of a capture on one."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

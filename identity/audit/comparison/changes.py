@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from identity.records import record
 
 _DIGEST = re.compile(r"\b([0-9a-f]{12})[0-9a-f]{52}\b")
-_ITEMS_SHOWN = 6
 
 
 @record("identity.report-change")
@@ -37,8 +36,3 @@ def spell(value: object, missing: str = "absent") -> str:
     is_text = isinstance(value, str) and value
     text = str(value) if is_text else json.dumps(value, ensure_ascii=False, default=str)
     return _DIGEST.sub(r"\1", text)
-
-
-def some(items: list[str]) -> str:
-    more = len(items) - _ITEMS_SHOWN
-    return ", ".join(items[:_ITEMS_SHOWN]) + (f" and {more} more" if more > 0 else "")

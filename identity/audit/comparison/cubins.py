@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 
-from identity.audit.comparison.changes import Change, some
+from identity.audit.comparison.changes import Change
 from identity.cuda.cubins import TARGET, Section, read
 from identity.records import record
-from identity.text import count
+from identity.text import count, some
 
 _OF_KERNEL = re.compile(r".*?\.(?:text|nv\.info|nv\.shared|nv\.local|nv\.constant\d+)\.(.+)")
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
-from identity.audit.comparison.changes import Change, some, spell
+from identity.audit.comparison.changes import Change, spell
 from identity.audit.model import Graph, Live, Report, Runtime
 from identity.records import Difference, diff, record, replace
-from identity.text import count
+from identity.text import count, some
 
 # Causes come before effects, and what a user chose before what came with the machine.
 _AREAS = {

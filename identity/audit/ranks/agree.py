@@ -12,7 +12,7 @@ from identity.audit.ranks.facts import Fact, Facts, of_this_process
 from identity.errors import DisagreementError, InputError
 from identity.graph.launches import LaunchSet
 from identity.records import digest, from_json, incidental, record, to_json
-from identity.text import abridged, count
+from identity.text import abridged, count, some
 
 _LINES_SHOWN = 20
 _RANKS_SHOWN = 4
@@ -98,9 +98,7 @@ def disagreements(ranks: Iterable[tuple[int, Rank]]) -> Iterator[str]:
             holders[name][first.setdefault((name, fact.value), fact)].append(number)
 
     def who(numbers: Sequence[int]) -> str:
-        shown = ", ".join(titles[number] for number in numbers[:_RANKS_SHOWN])
-        if len(numbers) > _RANKS_SHOWN:
-            shown += f" and {len(numbers) - _RANKS_SHOWN} more"
+        shown = some([titles[number] for number in numbers], _RANKS_SHOWN)
         return f"ranks {shown}" if len(numbers) > 1 else f"rank {shown}"
 
     for reason, numbers in failed.items():

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from identity.audit.comparison.changes import Change, remedies, some, spell
+from identity.audit.comparison.changes import Change, remedies, spell
 from identity.audit.comparison.reports import Comparison
 from identity.audit.model import LedgerState, Live, Report, Runtime, Source, StoreHealth
 from identity.cli.terminal import size
 from identity.headers.manifest import locate
-from identity.text import count
+from identity.text import count, some
 from identity.toolchain.job import Compiler
 
 Row = tuple[str, ...]

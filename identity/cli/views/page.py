@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jinja2
 
 from identity.audit.comparison.alignment import align
-from identity.audit.comparison.changes import Change, some
+from identity.audit.comparison.changes import Change
 from identity.audit.comparison.cubins import CubinComparison
 from identity.audit.comparison.reports import Comparison
 from identity.audit.model import Graph, Report
@@ -17,6 +17,7 @@ from identity.cli.views import layout, picture
 from identity.cli.views.text import summary
 from identity.findings import Finding, Severity
 from identity.graph.launches import LaunchSet
+from identity.text import some
 
 
 class Part(NamedTuple):
