@@ -1,7 +1,6 @@
 """The compile key: everything that the bytes of an artifact depend on."""
 
 import hashlib
-import os
 from collections.abc import Mapping
 
 from identity import headers
@@ -11,6 +10,7 @@ from identity.headers.manifest import Manifest
 from identity.records import digest, record
 from identity.records.framing import frame_value
 from identity.toolchain.job import Compiler, Job
+from identity.toolchain.placement import place
 
 
 @record("identity.compile-request")
@@ -60,13 +60,19 @@ class _Text:
 
 @record("identity.location")
 class Location:
-    """Where the files were. It is part of a key only if paths reach the output."""
+    """The paths that reach the output, as the compiler was given them. The others are None."""
 
-    roots: tuple[str, ...]
-    directory: str | None  # the working directory, if that reaches the output too
+    roots: tuple[str | None, ...]
+    directory: str | None  # the working directory
 
-    def is_here(self, roots: tuple[str, ...]) -> bool:
-        return self.roots == roots and self.directory in (None, working_directory())
+    def moves(self, job: Job, compiler: Compiler) -> list[tuple[str, str]]:
+        """Each of these paths that a compile of `job` would spell otherwise, with that spelling."""
+        now = place(job, compiler)
+        # Without a compiler, a job lacks the last roots, which are the toolkit's.
+        pairs = zip((self.directory, *self.roots), (now.pwd, *now.roots), strict=False)
+        return [
+            (before, after) for before, after in pairs if before is not None and before != after
+        ]
 
 
 @record("identity.compile-key")
@@ -74,6 +80,10 @@ class CompileKey:
     request: Request
     manifest: Manifest
     location: Location | None
+
+    def is_in_place(self, job: Job) -> bool:
+        """Whether the paths that reach the output are those that `job` has."""
+        return not (self.location and self.location.moves(job, self.request.compiler))
 
 
 def spell(revisions: Mapping[str, object] | None) -> dict[str, str]:
@@ -88,11 +98,3 @@ def spell(revisions: Mapping[str, object] | None) -> dict[str, str]:
         else f"#{hashlib.sha256(frame_value(value)).hexdigest()}"
         for name, value in revisions.items()
     }
-
-
-def working_directory() -> str:
-    try:
-        return os.getcwd()
-    except FileNotFoundError:
-        # The folder was removed, which does no harm to a program that uses absolute paths.
-        return ""

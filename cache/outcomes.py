@@ -1,5 +1,6 @@
 """The counters, log lines, warnings and errors of a hit, a miss or a finding."""
 
+import sys
 from collections.abc import Callable
 
 from identity import settings
@@ -26,9 +27,12 @@ def allow_miss(store: Store, name: str, why: Callable[[], str]) -> None:
 
 
 def miss(store: Store, name: str, why: Callable[[], str]) -> None:
+    store.counts["misses"] += 1
+    # A program that has not imported logging has not turned the log on, and the import is slow.
+    if "logging" not in sys.modules:
+        return
     import logging
 
-    store.counts["misses"] += 1
     log = logging.getLogger("identity.cache")
     if log.isEnabledFor(logging.INFO):
         log.info("compiling %s: %s", name, why())

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from identity import settings
+from identity import forks, settings
 from identity.cache import outcomes
 from identity.cache.artifact import Artifact
 from identity.cache.local import counters
@@ -50,7 +50,8 @@ def _remote(store: Store) -> "Remote | None":
     if store.path is None or not settings.text("IDENTITY_REMOTE"):
         return None
     # This import is slow, as it brings in cryptography and fsspec.
-    from identity.cache.shared import remote
+    with forks.delayed():
+        from identity.cache.shared import remote
 
     try:
         return remote.current()

@@ -16,14 +16,18 @@ stamp: Callable[[os.stat_result], Stamp] = attrgetter(
 
 # File times advance in steps: a kernel tick of up to 10 ms, or as much as two seconds on a file
 # system that keeps no fractions. A second write within one step leaves the stamp as it was.
+TICK_NS = 11_000_000
 SETTLING_NS = 25_000_000
-_COARSE_SETTLING_NS = 2_000_000_000 + SETTLING_NS
 
 
 def is_settled(status: os.stat_result, now_ns: int) -> bool:
     """Whether any write after `now_ns` is certain to change this file's stamp."""
-    coarse = status.st_ctime_ns % 10_000_000 == 0
-    return status.st_ctime_ns < now_ns - (_COARSE_SETTLING_NS if coarse else SETTLING_NS)
+    return status.st_ctime_ns < now_ns - SETTLING_NS - rounding_ns(status)
+
+
+def rounding_ns(status: os.stat_result) -> int:
+    """By how much this file's system may have rounded its times down."""
+    return 2_000_000_000 if status.st_ctime_ns % 10_000_000 == 0 else 0
 
 
 class HashStore(Protocol):

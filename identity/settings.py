@@ -29,6 +29,12 @@ def native(name: str) -> Callable[[], bytes | None]:
     return partial(_PROCESS.get, name.encode())
 
 
+def reader(*names: str) -> Callable[[], tuple[object, ...]]:
+    """A quick way to learn whether any of these variables changed: its result then differs."""
+    encoded = [name.encode() for name in names]
+    return lambda: tuple(map(_PROCESS.get, encoded) if os.environ is _REAL else map(text, names))
+
+
 def flag(name: str) -> bool:
     if (value := text(name)) is None:
         return False

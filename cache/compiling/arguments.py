@@ -6,9 +6,9 @@ from functools import lru_cache
 
 from identity.artifacts import Kind
 from identity.errors import InputError
-from identity.toolchain import target
+from identity.toolchain import placement, target
 from identity.toolchain.job import Job, Toolchain
-from identity.toolchain.options import take
+from identity.toolchain.options import WHITE_SPACE, take
 
 MAX_SOURCE_BYTES = 64 << 20
 
@@ -48,13 +48,15 @@ def make_job(
         raise InputError(f"there is no kind {kind!r}; choose from {', '.join(toolchain.kinds)}")
     arch, kind = target.resolve(toolchain, targets[0] if targets else arch, _KINDS[kind])
 
-    searched = [path or "." for path in (*_texts(include_dirs, "include_dirs"), *folders)]
+    searched = (*_texts(include_dirs, "include_dirs"), *folders)
+    if searched:
+        searched = _as_read_by(toolchain.compiler.name, searched, len(searched) - len(folders))
     return Job(
         source=source,
         name=name,
         arch=arch,
         kind=kind,
-        options=options,
+        options=options and placement.with_relative_paths(options),
         headers={key: _clean(headers[key], key) for key in _texts(headers, "headers")}
         if headers
         else {},
@@ -73,6 +75,14 @@ def _sort_out(options: tuple[str, ...]) -> tuple[list[str], list[str], tuple[str
     """Include folders, targets, and the other options."""
     folders, options = take(options, "-I", "--include-path")
     return folders, *take(options, "-arch", "--gpu-architecture")
+
+
+def _as_read_by(compiler: str, folders: tuple[str, ...], options_from: int) -> tuple[str, ...]:
+    """NVRTC drops white space at the end of a folder. To nvcc, the value of -I is a list."""
+    if compiler == "nvrtc":
+        return tuple([path.rstrip(WHITE_SPACE) or "." for path in folders])
+    listed = (path for value in folders[options_from:] for path in value.split(",") if path)
+    return (*(path or "." for path in folders[:options_from]), *listed)
 
 
 def _read(path: os.PathLike[str]) -> bytes:

@@ -6,11 +6,12 @@ from typing import Any
 
 import attrs
 
-from identity import settings, toolchain
+from identity import forks, settings, toolchain
 from identity.artifacts import Origin
 from identity.cache import outcomes, pipeline
 from identity.cache.artifact import Artifact
 from identity.cache.compiling.arguments import PathLike, make_job
+from identity.cache.compiling.logs import moved
 from identity.cache.keys import CompileKey, Request, spell
 from identity.cache.local import lookup
 from identity.cache.local import store as stores
@@ -61,8 +62,8 @@ def compile(
     """
     store = stores.for_compiling() if cache else Store(None)
     if settings.flag("IDENTITY_NO_COMPILER"):
-        from identity.cache.compiling import no_compiler
-
+        with forks.delayed():
+            from identity.cache.compiling import no_compiler
         absent = no_compiler.NoCompiler(compiler, arch)
         job = make_job(absent, source, name, arch, kind, include_dirs, options, headers, names)
         return no_compiler.serve(store, job, absent.compiler, spell(revisions))
@@ -104,9 +105,11 @@ class Compilation:
         held = self.store.memory.get(self._call)
         if held is None or (inputs := held.artifact.inputs) is None:
             return None
-        if inputs.request.compiler != self.compiler:
+        # The first test is only a quicker way to the same answer.
+        compiler = inputs.request.compiler
+        if compiler is not self.compiler and compiler != self.compiler:
             return None
-        if inputs.location and not inputs.location.is_here(self.job.roots):
+        if not inputs.is_in_place(self.job):
             return None
         if not (held.witness and held.witness.holds()):
             reader = Reader(self.job.roots)
@@ -116,14 +119,12 @@ class Compilation:
         return outcomes.hit(self.store, held.artifact, held.files)
 
     def _from_store(self, request: Request) -> Artifact | None:
-        if not self.compiler.known or not (
-            found := lookup.find(self.store, request, self.job.roots)
-        ):
+        if not self.compiler.known or not (found := lookup.find(self.store, request, self.job)):
             return None
         return self._serve(request, *found)
 
     def _adopt(self, entry: Artifact, request: Request) -> Artifact | None:
-        if not (reader := lookup.confirm(entry, request, self.job.roots)):
+        if not (reader := lookup.confirm(entry, request, self.job)):
             return None
         lookup.save(self.store, entry)
         return self._serve(request, entry, lookup.save_witness(self.store, entry, request, reader))
@@ -132,17 +133,16 @@ class Compilation:
         assert artifact.inputs is not None
         # The request has the same digest as the stored one, but it holds this machine's paths.
         artifact = attrs.evolve(
-            artifact,
+            moved(artifact, self.job.roots),
             inputs=replace(artifact.inputs, request=request),
-            roots=self.job.roots,
             toolkit_roots=len(self.tools.include_dirs),
             builder=self._rebuild,
         )
         return outcomes.hit(self.store, artifact, self._hold(artifact, proof))
 
     def _build(self, request: Request, on_refusal: Callable[[], None] = lambda: None) -> Artifact:
-        from identity.cache.compiling.building import build
-
+        with forks.delayed():
+            from identity.cache.compiling.building import build
         outcomes.miss(self.store, self.job.name, lambda: self._explain(request))
         built = build(self.tools, self.job._replace(seed=request.seed()), on_refusal)
         inputs = CompileKey(request, built.reader.manifest(), built.location)
@@ -156,13 +156,16 @@ class Compilation:
             log=built.output.log,
             symbols=built.output.symbols,
             inputs=inputs,
-            roots=self.job.roots,
+            roots=tuple(built.reader.roots),
             toolkit_roots=len(self.tools.include_dirs),
             builder=self._rebuild,
         )
+        # The compiler may have been given other spellings, but what we keep has the caller's.
+        artifact, reader = moved(artifact, self.job.roots), Reader(self.job.roots)
+        reader.seen = built.reader.seen
         if artifact.key:
             lookup.save(self.store, artifact)
-            self._hold(artifact, lookup.save_witness(self.store, artifact, request, built.reader))
+            self._hold(artifact, lookup.save_witness(self.store, artifact, request, reader))
         outcomes.count_findings(self.store, artifact)
         return artifact
 
@@ -178,6 +181,6 @@ class Compilation:
         return files
 
     def _explain(self, request: Request) -> str:
-        from identity.cache.compiling.explain import explain
-
-        return "; ".join(explain(self.store, request, self.job.roots).reasons)
+        with forks.delayed():
+            from identity.cache.compiling.explain import explain
+        return "; ".join(explain(self.store, request, self.job).reasons)

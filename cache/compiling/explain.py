@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain
 
-from identity.cache.keys import CompileKey, Request, working_directory
+from identity.cache.keys import CompileKey, Request
 from identity.cache.local import lookup
 from identity.cache.local.store import Store
 from identity.headers.manifest import Manifest, Reader, Unreadable, locate
 from identity.libraries import Binary
 from identity.records import diff, record
-from identity.toolchain.job import Compiler
+from identity.toolchain.job import Compiler, Job
 from identity.toolchain.options import PASSING
 
 _REASONS_SHOWN = 10  # A new toolkit changes hundreds of headers.
@@ -24,16 +24,16 @@ class Explanation:
     reasons: tuple[str, ...]
 
 
-def explain(store: Store, request: Request, roots: tuple[str, ...]) -> Explanation:
+def explain(store: Store, request: Request, job: Job) -> Explanation:
     """Compiles nothing, and changes no entry."""
-    reader = Reader(roots)
+    reader = Reader(job.roots)
     compared = []
     for earlier in chain(lookup.indexed(store, request), lookup.indexed(store, request.name)):
-        if lookup.confirm(earlier, request, roots):
+        if lookup.confirm(earlier, request, job):
             return Explanation(True, earlier.key, ())
         if earlier.inputs:
             before = earlier.inputs.request
-            reasons = [*differences(earlier.inputs, request, reader)]
+            reasons = [*differences(earlier.inputs, request, job, reader)]
             # Another compiler or another source is only one reason, but makes the build a poor
             # comparison.
             far = before.compiler.name != request.compiler.name, before.source != request.source
@@ -46,7 +46,7 @@ def explain(store: Store, request: Request, roots: tuple[str, ...]) -> Explanati
     return Explanation(False, nearest, tuple(reasons or ["links between its headers changed"]))
 
 
-def differences(earlier: CompileKey, request: Request, reader: Reader) -> Iterator[str]:
+def differences(earlier: CompileKey, request: Request, job: Job, reader: Reader) -> Iterator[str]:
     before = earlier.request
     for change in diff(before, request):
         match change.path:
@@ -66,14 +66,9 @@ def differences(earlier: CompileKey, request: Request, reader: Reader) -> Iterat
     # With other folders or another compiler, the earlier manifest's names would mean other files.
     if (before.folders, before.compiler.name) == (request.folders, request.compiler.name):
         yield from _headers(earlier.manifest, reader)
-    if (place := earlier.location) and not place.is_here(tuple(reader.roots)):
-        was, now = (place.directory, *place.roots), (working_directory(), *reader.roots)
-        moves = (
-            f"{a or '.'} -> {b or '.'}"
-            for a, b in zip(was, now, strict=False)
-            if a not in (None, b)
-        )
-        yield f"paths reach the output, and they moved: {next(moves, 'other include folders')}"
+    if earlier.location and (moves := earlier.location.moves(job, request.compiler)):
+        was, now = moves[0]
+        yield f"paths reach the output, and they moved: {was or '.'} -> {now or '.'}"
 
 
 def _shown(value: object) -> object:

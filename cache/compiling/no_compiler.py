@@ -16,6 +16,7 @@ from identity.artifacts import Kind, Origin
 from identity.cache import outcomes
 from identity.cache.artifact import Artifact
 from identity.cache.compiling.explain import differences
+from identity.cache.compiling.logs import moved
 from identity.cache.keys import CompileKey, Request
 from identity.cache.local import counters, lookup
 from identity.cache.local.entries import EntryType, slot
@@ -61,7 +62,7 @@ def serve(store: Store, job: Job, compiler: Compiler, revisions: Mapping[str, st
     request = Request.of(job, compiler, revisions)
     call = (wanted := digest(request), job.roots)
     held = store.memory.get(call)
-    if held and held.witness and held.witness.holds() and _is_in_place(held.artifact):
+    if held and held.witness and held.witness.holds() and _inputs(held.artifact).is_in_place(job):
         return outcomes.hit(store, held.artifact, held.files)
     store.reopen()
     try:
@@ -69,7 +70,7 @@ def serve(store: Store, job: Job, compiler: Compiler, revisions: Mapping[str, st
             reader = Reader(artifact.roots)
             if (
                 digest(portable_request(artifact)) == wanted
-                and _is_in_place(artifact)
+                and _inputs(artifact).is_in_place(job)
                 and reader.confirms(_expected(artifact))
             ):
                 files = [
@@ -96,12 +97,7 @@ def _placed(artifacts: Iterable[Artifact], job: Job) -> Iterator[Artifact]:
     for artifact in artifacts:
         if artifact.inputs:
             roots = (*job.roots, *artifact.roots[portable_request(artifact).folders :])
-            yield attrs.evolve(artifact, roots=roots, builder=_cannot_compile)
-
-
-def _is_in_place(artifact: Artifact) -> bool:
-    location = _inputs(artifact).location
-    return not location or location.is_here(artifact.roots)
+            yield attrs.evolve(moved(artifact, roots), builder=_cannot_compile)
 
 
 def _expected(artifact: Artifact) -> Manifest:
@@ -127,7 +123,7 @@ def _why(store: Store, request: Request, job: Job) -> str:
         fits = portable.folders == request.folders
         manifest = _expected(artifact) if fits else _inputs(artifact).manifest
         earlier = CompileKey(portable, manifest, _inputs(artifact).location)
-        return list(differences(earlier, request, Reader(artifact.roots)))
+        return list(differences(earlier, request, job, Reader(artifact.roots)))
 
     earlier = [*lookup.indexed(store, request), *lookup.indexed(store, request.name)]
     compared = sorted((reasons(artifact) for artifact in _placed(earlier, job)), key=len)

@@ -9,43 +9,42 @@ from collections.abc import Iterator
 from identity.artifacts import Origin
 from identity.cache.artifact import Artifact, from_entry, to_entry
 from identity.cache.envelope import Damaged
-from identity.cache.keys import CompileKey, Request, working_directory
+from identity.cache.keys import CompileKey, Request
 from identity.cache.local.entries import EntryType, Files, slot
 from identity.cache.local.store import Store
 from identity.cache.local.witness import Witness, witness
 from identity.headers.manifest import Reader
 from identity.records import digest
+from identity.toolchain.job import Job
+from identity.toolchain.placement import working_directory
 
 # This many builds of one request, or under one name, can be found again. They mostly come from
 # different branches.
 MAX_VARIANTS = 32
 
 
-def find(
-    store: Store, request: Request, roots: tuple[str, ...]
-) -> tuple[Artifact, Witness | None] | None:
+def find(store: Store, request: Request, job: Job) -> tuple[Artifact, Witness | None] | None:
     """The stored artifact that a compile would give now, with a witness to that if there is one."""
-    if saved := store.get_value(EntryType.WITNESS, _witness_slot(request, roots)):
+    if saved := store.get_value(EntryType.WITNESS, _witness_slot(request, job.roots)):
         key, proof = saved[0], Witness(*saved[1])
-        if proof.holds() and (artifact := stored(store, key)):
+        artifact = stored(store, key) if proof.holds() else None
+        if artifact and artifact.inputs and artifact.inputs.is_in_place(job):
             return artifact, proof
     for artifact in indexed(store, request):
-        if reader := confirm(artifact, request, roots):
+        if reader := confirm(artifact, request, job):
             return artifact, save_witness(store, artifact, request, reader)
     return None
 
 
-def confirm(artifact: Artifact, request: Request, roots: tuple[str, ...]) -> Reader | None:
+def confirm(artifact: Artifact, request: Request, job: Job) -> Reader | None:
     """What was read to prove that `artifact` answers `request` here; None if it does not."""
     if artifact.inputs is None:
         return None
     manifest, location = artifact.inputs.manifest, artifact.inputs.location
     if digest(CompileKey(request, manifest, location)) != artifact.key:
         return None
-    reader = Reader(roots)
-    return (
-        reader if (not location or location.is_here(roots)) and reader.confirms(manifest) else None
-    )
+    reader = Reader(job.roots)
+    return reader if artifact.inputs.is_in_place(job) and reader.confirms(manifest) else None
 
 
 def save_witness(

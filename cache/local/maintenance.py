@@ -14,6 +14,7 @@ from identity.cache.local.entries import EntryType
 from identity.cache.local.store import Store
 from identity.errors import StoreError
 from identity.records import record
+from identity.toolchain import scratch
 
 
 @record("identity.cache-stats")
@@ -116,6 +117,7 @@ def check(store: Store, *, repair: bool = False) -> Integrity:
 def prune(store: Store, size: int | None = None) -> eviction.Removal:
     """Evict down to `size` bytes, by default the cap, and remove abandoned temporary files."""
     limit = (counters.size_cap() or None) if size is None else size
+    scratch.clear_abandoned()
     with _counted(store) as totals:
         return counters.sweep(store, totals, limit, limit or 0)
 

@@ -73,7 +73,7 @@ def explain_source(source: Path, build: dict[str, Any], as_json: bool) -> None:
     store.require()
     tools = toolchain.select(build.pop("compiler"), store.hashes)
     job = make_job(tools, source, name=None, headers=None, **build)
-    answer = explain(store, Request.of(job, tools.compiler, {}), job.roots)
+    answer = explain(store, Request.of(job, tools.compiler, {}), job)
     findings = () if answer.hit else tools.analyse(job, Reader(job.roots)).findings
     if as_json:
         return print_json({**to_json(answer), "findings": findings})

@@ -15,7 +15,7 @@ from identity.headers.macros import DIGITS, Expander, Macro, muted, spelling
 from identity.headers.manifest import Unreadable
 from identity.headers.prefilter import Prefilter
 from identity.headers.refusal import MAX_INCLUDE_DEPTH, Budget, Refusal
-from identity.headers.search import Header, Search
+from identity.headers.search import Header, Owner, Search
 from identity.headers.segments import Run, Segment, Segmenter
 
 _MAX_CLOCKS = 20  # uses of a clock that are reported
@@ -37,6 +37,7 @@ class Analyser:
     def __init__(self, dialect: Dialect, search: Search) -> None:
         self.findings: list[Finding] = []
         self.uses_paths = False  # the user's code reaches __FILE__ or its like
+        self.line_names: set[str] = set()  # the file names that #line directives give
         self._dialect, self._search = dialect, search
         self._budget = Budget()
         self._lexer = Lexer(dialect.features, self._budget)
@@ -67,7 +68,8 @@ class Analyser:
         try:
             users = set(re.findall(r"\w+", " ".join(options).replace("-D", " ")))
             for text in self._dialect.predefined:
-                self._define(text, toolkit=re.split(r"\W", text, maxsplit=1)[0] not in users)
+                is_users = re.split(r"\W", text, maxsplit=1)[0] in users
+                self._define(text, Owner.USER if is_users else Owner.TOOLKIT)
             if implicit := self._search.implicit():
                 self._walk(implicit)
             for name in forced:
@@ -113,7 +115,7 @@ class Analyser:
     def _directive(self, item: Item) -> None:
         kind, text = item.kind, item.text
         if kind == "#define":
-            self._define(text, toolkit=self._header.toolkit)
+            self._define(text, self._header.owner)
         elif kind == "#undef":
             self._change(self._name(text), None)
         elif kind in ("#include", "#include_next"):
@@ -122,10 +124,17 @@ class Analyser:
                 text = self._unspaced(text)
             self._enter(self._find(text, onward=kind == "#include_next"), text.strip())
         elif kind == "#pragma" or _EXPANDED.fullmatch(kind):
+            if kind[1:] == "line" or kind[1:].isdigit():
+                self._note_line_name(text)
             if not (kind == "#pragma" and self._pragma(text)):
                 self._expand(self._segments.alone(self._run(item)))
         else:
             raise Refusal(f"{kind} is reached" if kind == "#error" else f"{kind} is not followed")
+
+    def _note_line_name(self, text: str) -> None:
+        for token in self._expander.expand(self._tokens(text, self._header)):
+            if token.startswith('"'):
+                self.line_names.add(os.fsdecode(token[1:-1].encode("latin-1")))
 
     def _holds(self, item: Item) -> bool:
         kind, text, self._line = item
@@ -148,19 +157,21 @@ class Analyser:
 
     def _tokens(self, text: str, header: Header) -> list[str]:
         tokens = self._lexer.tokens(text)
-        return muted(tokens) if header.toolkit else tokens
+        return muted(tokens) if header.owner is Owner.TOOLKIT else tokens
 
     def _name(self, text: str) -> str:
         if not (name := self._lexer.word.match(text.lstrip())):
             raise Refusal("the name of a macro is missing")
         return name[0]
 
-    def _define(self, text: str, *, toolkit: bool) -> None:
+    def _define(self, text: str, owner: Owner) -> None:
         self._budget.spend(4 + len(text) // 4)
+        toolkit = owner is Owner.TOOLKIT
         macro = Macro(text, self._lexer, toolkit=toolkit)
         words = set(self._lexer.word.findall(self._lexer.bare(macro.text)))
         words.difference_update(macro.parameters or ())
-        self._prefilter.define(macro.name, words - PATHS if toolkit else words, toolkit=toolkit)
+        words -= PATHS if toolkit else set()
+        self._prefilter.define(macro.name, words, is_users=owner is Owner.USER)
         self._change(macro.name, macro)
 
     def _change(self, name: str, macro: Macro | None) -> None:

@@ -2,10 +2,10 @@
 
 import contextlib
 import enum
+import os
 import re
 from collections.abc import Callable, Sequence
 from functools import cache
-from importlib import resources
 
 from identity.headers.refusal import Refusal
 
@@ -116,6 +116,6 @@ class Dialect:
 
 @cache
 def _usual() -> list[str]:
-    text = resources.files("identity.headers").joinpath("questions.txt").read_text()
-    rows = (line.split() for line in text.splitlines() if not line.startswith("#"))
+    with open(os.path.join(os.path.dirname(__file__), "questions.txt"), encoding="ascii") as file:
+        rows = [line.split() for line in file if not line.startswith("#")]
     return [f"{query}({operand})" for query, *operands in rows for operand in operands]

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Callable, Iterator
-from functools import cached_property
 
 from identity.headers.dialect import CLOCKS, COUNTERS, PATHS, PROBES, QUERIES, Dialect, Feature
 from identity.headers.lexer import Lexer
 from identity.headers.refusal import Budget, Refusal
+from identity.lazy import cached_property
 
 # Stands for the digits of __LINE__ and its like. No source has it: NUL is cleaned away.
 DIGITS = "\0"

@@ -59,14 +59,19 @@ class Seen(NamedTuple):
 class Reader:
     """Looks at each path once, and keeps what it saw. Every look becomes part of the manifest."""
 
-    def __init__(self, roots: Sequence[str]) -> None:
-        self.roots = roots
+    def __init__(self, roots: Sequence[str], directory: str = "") -> None:
+        """Relative paths start from `directory`, or else from the working directory."""
+        self.roots, self.directory = roots, directory
         self.seen: dict[str, Seen | None] = {}
+
+    def path(self, name: str) -> str:
+        path = locate(name, self.roots)
+        return os.path.join(self.directory, path) if self.directory else path
 
     def read(self, name: str) -> Seen | None:
         """The file at a rooted name; None if there is nothing, or a folder. Raises Unreadable."""
         if name not in self.seen:
-            self.seen[name] = read_file(locate(name, self.roots))
+            self.seen[name] = read_file(self.path(name))
         return self.seen[name]
 
     def manifest(self) -> Manifest:

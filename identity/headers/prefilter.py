@@ -26,11 +26,11 @@ class Prefilter:
         self._verdicts: dict[frozenset[str], bool] = {}
         self._watch(list(names))
 
-    def define(self, macro: str, words: set[str], *, toolkit: bool) -> None:
+    def define(self, macro: str, words: set[str], *, is_users: bool) -> None:
         self._budget.spend(len(words))
         watched = not self.names.isdisjoint(words)
         for word in words:
-            if len(word) <= 2 and not toolkit and not word.isdigit():
+            if len(word) <= 2 and is_users and not word.isdigit():
                 watched |= word in self.pieces
                 self._letters[word].append(macro)
             else:

@@ -1,5 +1,6 @@
 """Where a compiler looks for a header. Every look goes through the reader, into the manifest."""
 
+import enum
 import os
 import posixpath
 from collections.abc import Hashable, Mapping, Sequence
@@ -11,7 +12,7 @@ from identity.headers.refusal import Refusal
 # This stands in for a root, for in-memory headers, which GCC reads from a private folder.
 MEMORY = "memory:"
 
-# CCCL is the toolkit's wherever it lies: CuPy ships a copy, and -I often names the toolkit's own.
+# CCCL is known by its content: CuPy ships a copy, and a toolkit's folder can hold other libraries.
 # By the first step of a header's name, a file that only that library has.
 _LANDMARKS = {
     "cub": "cub/version.cuh",
@@ -21,13 +22,21 @@ _LANDMARKS = {
 }
 
 
+class Owner(enum.IntEnum):
+    USER = 0
+    SYSTEM = 1  # in a folder that the compiler searches unasked, where any library may be installed
+    # CCCL, glibc's assert.h and the compiler's own macros only print their paths, and never compute
+    # with them. A printed path is found in the output.
+    TOOLKIT = 2
+
+
 class Header(NamedTuple):
     path: str  # as a finding shows it
     data: bytes
     file: Hashable  # the same for every name of one file
     folder: str  # the rooted name, with its final slash, that a quoted include starts from
     successor: int | None = None  # the place on the search path at which #include_next goes on
-    toolkit: bool = False
+    owner: Owner = Owner.USER
 
 
 class Search(Protocol):
@@ -45,14 +54,17 @@ class Search(Protocol):
 
 
 def _on_disk(
-    reader: Reader, folder: str, name: str, successor: int | None, toolkit: bool
+    reader: Reader, folder: str, name: str, successor: int | None, owner: Owner
 ) -> Header | None:
     if not (seen := reader.read(full := folder + name)):
         return None
-    if not toolkit and (landmark := _LANDMARKS.get(name.partition("/")[0])):
-        toolkit = bool(reader.read(folder + landmark))
+    landmark = _LANDMARKS.get(name.partition("/")[0])
+    if (landmark and reader.read(folder + landmark)) or (
+        name == "assert.h" and b"GNU C Library" in seen.data
+    ):
+        owner = Owner.TOOLKIT
     beside = full[: max(full.rfind("/"), full.index(":")) + 1]
-    return Header(locate(full, reader.roots), seen.data, seen.inode, beside, successor, toolkit)
+    return Header(locate(full, reader.roots), seen.data, seen.inode, beside, successor, owner)
 
 
 class NvrtcSearch:
@@ -97,11 +109,11 @@ class NvrtcSearch:
             places = [(rooted(0, ""), 1)]
         suffixes = ("",) if "." in posixpath.basename(name) else ("", ".stdh")
         for folder, successor in places:
-            toolkit = successor > self._first_toolkit_root or (
-                successor == 1 and beside is not None and beside.toolkit
-            )
+            owner = Owner.SYSTEM if successor > self._first_toolkit_root else Owner.USER
+            if beside and successor == 1:
+                owner = beside.owner
             for suffix in suffixes:
-                if header := _on_disk(self._reader, folder, name + suffix, successor, toolkit):
+                if header := _on_disk(self._reader, folder, name + suffix, successor, owner):
                     return self._unambiguous(header)
         return None
 
@@ -133,18 +145,18 @@ class GccSearch:
         path: Sequence[str],
         *,
         quote_only: int,
-        toolkit: frozenset[str],
+        system: frozenset[str],
         dropped: Sequence[str],
     ) -> None:
         self._reader, self._path, self._quote_only = reader, path, quote_only
         self._memory = {posixpath.normpath(name): data for name, data in memory.items()}
-        self._toolkit, self._dropped = toolkit, dropped
+        self._system, self._dropped = system, dropped
 
     def find(self, name: str, includer: Header, *, quoted: bool, onward: bool) -> Header | None:
         if onward and includer.successor is not None:
             # If one folder repeats another, the search goes on elsewhere, so we look in them all.
             for folder in self._path:
-                self._open(folder, name, None, False)
+                self._open(folder, name, None)
             return self._search(name, None, includer.successor)
         return (
             self._search(name, includer, 0)
@@ -166,21 +178,24 @@ class GccSearch:
 
     def _search(self, name: str, beside: Header | None, first: int) -> Header | None:
         if os.path.isabs(name):
-            return self._open(rooted(0, ""), name, None, False)
-        if beside and (header := self._open(beside.folder, name, 0, beside.toolkit)):
+            return self._open(rooted(0, ""), name, None)
+        if beside and (header := self._open(beside.folder, name, 0, beside.owner)):
             return header
         for folder in self._dropped:
-            self._open(folder, name, None, False)
+            self._open(folder, name, None)
         for place, folder in enumerate(self._path[first:], start=first):
-            if header := self._open(folder, name, place + 1, folder in self._toolkit):
-                for other in () if folder in self._toolkit else self._toolkit:
-                    self._open(other, name, None, True)
+            owner = Owner.SYSTEM if folder in self._system else Owner.USER
+            if header := self._open(folder, name, place + 1, owner):
+                for other in () if folder in self._system else self._system:
+                    self._open(other, name, None)
                 return header
         return None
 
-    def _open(self, folder: str, name: str, successor: int | None, toolkit: bool) -> Header | None:
+    def _open(
+        self, folder: str, name: str, successor: int | None, owner: Owner = Owner.USER
+    ) -> Header | None:
         if not folder.startswith(MEMORY):
-            return _on_disk(self._reader, folder, name, successor, toolkit)
+            return _on_disk(self._reader, folder, name, successor, owner)
         path = posixpath.normpath(folder.removeprefix(MEMORY) + name)
         if path.startswith("../../"):
             raise Refusal(f"{name} is looked for above the folder of text given in memory")

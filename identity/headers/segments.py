@@ -8,7 +8,7 @@ from typing import NamedTuple
 from identity.headers.dialect import PATHS
 from identity.headers.lexer import Lexer, parentheses
 from identity.headers.prefilter import Prefilter
-from identity.headers.search import Header
+from identity.headers.search import Header, Owner
 
 
 class Run(NamedTuple):
@@ -65,5 +65,5 @@ class Segmenter:
         for run in runs:
             for words in self._lexer.words(run.bare):
                 found = self._prefilter.pieces.intersection(words)
-                pieces |= found - PATHS if run.header.toolkit else found
+                pieces |= found - PATHS if run.header.owner is Owner.TOOLKIT else found
         return Segment(runs, exact) if self._prefilter.suspects(frozenset(pieces)) else None

@@ -2,7 +2,10 @@
 
 from collections.abc import Callable
 from functools import cache
+from importlib import import_module
+from typing import cast
 
+from identity import forks
 from identity.errors import InputError
 from identity.files import FileHashes
 from identity.toolchain.job import Toolchain
@@ -18,16 +21,8 @@ def select(name: str, hashes: FileHashes) -> Toolchain:
 @cache
 def _opener(name: str) -> Callable[[FileHashes], Toolchain]:
     """A hit imports only the module of its own compiler."""
-    if name == "nvrtc":
-        from identity.toolchain import nvrtc
-
-        return nvrtc.open_toolchain
-    if name == "nvcc":
-        from identity.toolchain import nvcc
-
-        return nvcc.open_toolchain
-    if name == "tileiras":
-        from identity.toolchain import tileiras
-
-        return tileiras.open_toolchain
-    raise InputError(f"there is no compiler {name!r}; choose from {', '.join(NAMES)}")
+    if name not in NAMES:
+        raise InputError(f"there is no compiler {name!r}; choose from {', '.join(NAMES)}")
+    with forks.delayed():
+        module = import_module(f"{__name__}.{name}")
+    return cast(Callable[[FileHashes], Toolchain], module.open_toolchain)

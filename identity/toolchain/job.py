@@ -24,7 +24,7 @@ class Compiler:
 
 
 class Job(NamedTuple):
-    """One compile. Only `roots` says where anything is; the rest is the same on any machine."""
+    """One compile. Only `roots`, `directory` and `pwd` say where anything is."""
 
     headers: Mapping[str, bytes]  # in memory
     source: bytes  # no byte-order mark and LF line ends, or Tile IR
@@ -35,6 +35,9 @@ class Job(NamedTuple):
     names: tuple[str, ...]  # C++ name expressions
     roots: tuple[str, ...]  # the source's folder ("" is the working one), then the include path
     seed: int = 0  # for the names that the compiler would otherwise draw at random
+    directory: str = ""  # where the compiler runs, and relative paths start; see placement.py
+    pwd: str = ""  # the name by which the compiler knows that folder
+    hide_paths: bool = False  # compile with a value for __FILE__ that no constant can depend on
 
     def hashable(self) -> tuple[object, ...]:
         return tuple(self.headers.items()), self[1:]
@@ -42,14 +45,23 @@ class Job(NamedTuple):
 
 class Analysis(NamedTuple):
     findings: tuple[Finding, ...]  # why the job may not be cached; empty if it may
-    uses_paths: bool  # the output can depend on where the files are, in a way it does not show
+    uses_paths: bool = False  # __FILE__ or its like is reached, by code that may compute with it
+    line_names: frozenset[str] = frozenset()  # the file names in #line directives
 
 
 class Output(NamedTuple):
     data: bytes
     log: str
     symbols: Mapping[str, str]  # name expression -> mangled name
-    read: frozenset[str] | None  # the headers it opened, if the compiler can tell
+    read: frozenset[str] | None = None  # the headers it opened, if the compiler tells
+    # The PTX that `data` was made from, in which paths can be read. It is None for LTO-IR.
+    ptx: bytes | None = b""
+    findings: tuple[Finding, ...] = ()  # why this run of the compiler cannot be vouched for
+
+
+def changed_during_compile(path: str) -> Finding:
+    message = "the files changed while the compiler ran"
+    return Finding("changed-during-compile", message, path, remedy="Compile again.")
 
 
 class Toolchain(Protocol):
@@ -75,3 +87,13 @@ class Toolchain(Protocol):
 
     def compile(self, job: Job) -> Output:
         """Raises CompileError if the source is at fault, ToolchainError if the tool is."""
+
+
+# With `hide_paths`, HIDDEN_PATH stands for a path. It joins other literals as a path would, but it
+# has no size and no content at compile time. Code that needs either fails to compile, and device
+# code that uses it calls a function that the real output lacks.
+HIDDEN_PATH = '""_identity_path'
+HIDDEN_PATH_DECLARATION = (
+    b'extern "C++" __attribute__((host)) __attribute__((device)) '
+    b'const char (&operator""_identity_path(const char*, decltype(sizeof 0)))[];\n'
+)

@@ -1,13 +1,17 @@
 """Reading compiler options."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 
 from identity.errors import InputError
 
-# These put paths and the working directory into the output.
-DEBUG = ("G", "device-debug", "lineinfo", "generate-line-info")
+PRE_INCLUDE = tuple(
+    dashes + name for name in ("include", "pre-include", "preinclude") for dashes in ("-", "--")
+)
+SYSTEM_INCLUDE = ("-isystem", "--system-include")
+# Compilers strip only these, while `str.strip` knows many more.
+WHITE_SPACE = " \t\n\r\v\f"
 # The option after one of these is for another program.
 PASSING = re.compile(r"-X\w+|--\w+-options")
 
@@ -20,17 +24,30 @@ def take(options: Sequence[str], *flags: str) -> tuple[list[str], tuple[str, ...
     values, rest = [], []
     remaining = iter(options)
     for option in remaining:
-        text = option.strip()
+        text = option.strip(WHITE_SPACE)
         flag = next((flag for flag in flags if _starts(text, flag)), None)
         if flag is None:
             rest.append(option)
             if PASSING.fullmatch(text):
                 rest += islice(remaining, 1)
-        elif value := text[len(flag) :].removeprefix("=").strip() or next(remaining, ""):
+        elif value := text[len(flag) :].removeprefix("=").strip(WHITE_SPACE) or next(remaining, ""):
             values.append(value)
         else:
             raise InputError(f"the option {flag} needs a value")
     return values, tuple(rest)
+
+
+def replace_values(
+    options: Sequence[str], flags: Sequence[str], change: Callable[[str], str]
+) -> tuple[str, ...]:
+    """The options, with each value of one of `flags` changed where it stands."""
+    changed = list(options)
+    for at, option in enumerate(options):
+        if at and options[at - 1] in flags:
+            changed[at] = change(option)
+        elif (match := re.fullmatch(r"([\w-]+)([= ])(.+)", option)) and match[1] in flags:
+            changed[at] = match[1] + match[2] + change(match[3])
+    return tuple(changed)
 
 
 def has(options: Sequence[str], *names: str) -> bool:

@@ -1,37 +1,26 @@
 """Compilers that are programs: finding them, knowing when they change, and running them."""
 
 import contextlib
+import hashlib
 import os
 import re
 import shlex
 import shutil
 import signal
 import subprocess
-import tempfile
-import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from identity import settings
+from identity import forks
 from identity.errors import CompileError, ToolchainError
 from identity.files import FileHashes, Stamp, stamp
 from identity.libraries import Binary
-from identity.toolchain import discovery
-from identity.toolchain.job import Job
+from identity.toolchain import confinement, discovery, scratch
+from identity.toolchain.job import Job, Output, changed_during_compile
 
-DEFAULT_TIMEOUT = 1800  # The unit is seconds. A CUTLASS kernel can take many minutes.
 # A shell gives these statuses for a program that did not start or was killed. 255 is left out,
 # because ptxas exits with it on a wrong source.
 _NOT_RUN = range(126, 255)
-
-# A program sees these, and the variables that are in its key. No other can shape its output.
-_PASSED_ON = ("PATH", "LD_LIBRARY_PATH", "HOME")
-
-# A worker forked while a program starts would inherit its pipes, and we would wait for the worker.
-_starting = threading.RLock()
-os.register_at_fork(
-    before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_starting.release
-)
 
 
 def find(tool: str, override: str, package: str) -> discovery.Found:
@@ -42,47 +31,59 @@ def find(tool: str, override: str, package: str) -> discovery.Found:
     return discovery.find(tool, override, [f"bin/{tool}"], on_path, package)
 
 
-def environment(names: Sequence[str]) -> dict[str, str]:
-    return {name: value for name in names if (value := settings.text(name))}
-
-
 class Programs:
-    """The files of a compiler as they were when it was opened. A path of None was not found."""
+    """The files of a compiler as they were when it was opened. A path of None was not found.
 
-    def __init__(self, paths: Mapping[str, str | None], hashes: FileHashes) -> None:
-        self._paths = paths
-        self._stamps = self._look()
-        self.parts = tuple(_binary(name, path, hashes) for name, path in paths.items())
+    A wrapper can take its flags from anywhere. Each of `wrappers` asks one what it would run now.
+    """
+
+    def __init__(
+        self,
+        paths: Mapping[str, str | None],
+        hashes: FileHashes,
+        wrappers: Mapping[str, Callable[[], str]] = {},
+    ) -> None:
+        self._paths, self._wrappers = paths, wrappers
+        self._state = _, answers = self._look()
+        self.parts = (
+            *(_binary(name, path, hashes) for name, path in paths.items()),
+            *(Binary(name, sha256) for name, sha256 in answers.items()),
+        )
 
     def unchanged(self) -> bool:
-        return self._look() == self._stamps
+        return self._look() == self._state
 
-    def _look(self) -> list[Stamp | None]:
-        return [
+    def _look(self) -> tuple[list[Stamp | None], dict[str, str]]:
+        stamps = [
             stamp(os.stat(path)) if path and os.path.exists(path) else None
             for path in self._paths.values()
         ]
+        answers = {name: os.fsencode(ask()) for name, ask in self._wrappers.items()}
+        return stamps, {name: hashlib.sha256(text).hexdigest() for name, text in answers.items()}
 
     def compile(
         self, job: Job, command: Sequence[str], variables: Mapping[str, str], output: Path
-    ) -> tuple[bytes, str]:
+    ) -> Output:
         """What the command wrote to `output`, and its log without the name of that folder."""
+        variables = {**variables, "TMPDIR": str(output.parent), "PWD": job.pwd}
         try:
-            status, log = run(command, {**variables, "TMPDIR": str(output.parent)})
+            status, log = run(command, variables, job.directory)
             # nvcc reports the death of a program that it ran as an ordinary failure, so we read its
             # log.
             if status in _NOT_RUN or (status and (not log.strip() or "died due to signal" in log)):
                 raise failure(command, f"failed with status {status}", log)
             if not status and not (output.exists() and output.stat().st_size):
                 raise failure(command, "wrote nothing", log)
-            if not self.unchanged():
-                raise failure(command, "was replaced while it ran; compile again", log)
         except ToolchainError as error:
-            raise ToolchainError(f"{error}\nIts input is kept as {_kept(job)}") from None
+            with contextlib.suppress(OSError):
+                kept = scratch.keep(os.path.basename(job.name), job.source)
+                raise ToolchainError(f"{error}\nIts input is kept as {kept}") from None
+            raise
         log = log.replace(f"{output.parent}/", "")
         if status:
             raise CompileError(f"{job.name} does not compile for {job.arch}:", log)
-        return output.read_bytes(), log
+        findings = () if self.unchanged() else (changed_during_compile(command[0]),)
+        return Output(output.read_bytes(), printable(log), {}, findings=findings)
 
 
 def _binary(name: str, path: str | None, hashes: FileHashes) -> Binary:
@@ -92,38 +93,20 @@ def _binary(name: str, path: str | None, hashes: FileHashes) -> Binary:
         return Binary(name, None, None, path)
 
 
-def _kept(job: Job) -> str:
-    suffix = os.path.splitext(job.name)[1]
-    descriptor, path = tempfile.mkstemp(suffix, "identity-failed-")
-    with open(descriptor, "wb") as file:
-        file.write(job.source)
-    return path
-
-
-@contextlib.contextmanager
-def scratch() -> Iterator[Path]:
-    try:
-        # We avoid TemporaryDirectory, because a forked worker would remove it at its exit.
-        folder = tempfile.mkdtemp(prefix="identity-")
-        try:
-            yield Path(folder)
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
-    except OSError as error:
-        raise ToolchainError(f"a temporary file cannot be written; see TMPDIR: {error}") from error
-
-
-def run(command: Sequence[str], variables: Mapping[str, str]) -> tuple[int, str]:
+def run(
+    command: Sequence[str], variables: Mapping[str, str], directory: str = ""
+) -> tuple[int, str]:
     """The status and all output. Raises ToolchainError if it does not start, crashes or hangs."""
-    timeout = settings.seconds("IDENTITY_COMPILE_TIMEOUT", DEFAULT_TIMEOUT)
+    timeout = confinement.timeout()
     try:
-        with _starting:
+        with forks.delayed():
             process = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                env={**environment(_PASSED_ON), **variables},
+                env=confinement.environment(variables),
+                cwd=directory or None,
                 # With a group of its own, the programs that it starts can be ended with it.
                 process_group=0,
             )
@@ -131,21 +114,21 @@ def run(command: Sequence[str], variables: Mapping[str, str]) -> tuple[int, str]
         raise failure(command, f"cannot be started: {error.strerror}", "") from error
     with process:
         try:
-            output = os.fsdecode(process.communicate(timeout=timeout or None)[0])
+            output = os.fsdecode(process.communicate(timeout=timeout)[0])
         except BaseException as error:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             if not isinstance(error, subprocess.TimeoutExpired):
                 raise
-            what = f"was stopped after {timeout:g} s (IDENTITY_COMPILE_TIMEOUT)"
+            what = confinement.stopped_after(error.timeout)
             raise failure(command, what, os.fsdecode(error.output or b"")) from None
     if process.returncode < 0:
         raise failure(command, f"crashed: {signal.strsignal(-process.returncode)}", output)
     return process.returncode, output
 
 
-def output_of(command: Sequence[str], variables: Mapping[str, str]) -> str:
-    status, output = run(command, variables)
+def output_of(command: Sequence[str], variables: Mapping[str, str], directory: str = "") -> str:
+    status, output = run(command, variables, directory)
     if status:
         raise failure(command, f"failed with status {status}", output)
     return output

@@ -8,7 +8,7 @@ from identity.artifacts import Kind
 from identity.errors import InputError
 from identity.files import FileHashes
 from identity.headers.manifest import Reader
-from identity.toolchain import discovery, programs, tracked_options
+from identity.toolchain import discovery, programs, scratch, tracked_options
 from identity.toolchain.job import Analysis, Compiler, Job, Output
 
 _OVERRIDE = "IDENTITY_TILEIRAS"
@@ -60,9 +60,7 @@ class Tileiras:
 
     def analyse(self, job: Job, reader: Reader) -> Analysis:
         """Bytecode includes nothing, and carries the paths of its debug data within it."""
-        return Analysis(
-            tracked_options.untracked(job.options, tracked_options.TILEIRAS, job.name), False
-        )
+        return Analysis(tracked_options.untracked(job.options, tracked_options.TILEIRAS, job.name))
 
     def compile(self, job: Job) -> Output:
         if job.headers or job.names:
@@ -77,14 +75,13 @@ class Tileiras:
                 f"accepts {_spell(*self.bytecode_versions)}. Export it with "
                 f'bytecode_version="{newest}", or install a tileiras that knows it'
             )
-        with programs.scratch() as folder:
+        with scratch.folder() as folder:
             source, output = folder / "kernel.tilebc", folder / "kernel.cubin"
             source.write_bytes(job.source)
             # It always uses all features of the exact target, and has no names for them.
             target = f"--gpu-name={job.arch.rstrip('af')}"
             command = [self._path, target, *job.options, str(source), "-o", str(output)]
-            data, log = self.programs.compile(job, command, {}, output)
-        return Output(data, programs.printable(log), {}, None)
+            return self.programs.compile(job, command, {}, output)
 
     def _overridden(self) -> tuple[Version, ...]:
         text = settings.text(_VERSIONS) or ""
@@ -101,7 +98,7 @@ class Tileiras:
         major, newest = _versions(self._version)[0]
         accepted = []
         target = f"--gpu-name=sm_{max(self._architectures, default=0)}"
-        with programs.scratch() as folder:
+        with scratch.folder() as folder:
             source = folder / "empty"
             command = [self._path, target, str(source), "-o", str(folder / "out")]
             for minor in range(newest + 1):

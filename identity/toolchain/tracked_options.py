@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from identity.findings import Finding
+from identity.toolchain.job import Job
 from identity.toolchain.options import PASSING
 
 
@@ -79,6 +80,14 @@ _PASSED_ON = {
     "Xfatbin": re.compile(r"--?compress[\w=-]*"),
 }
 _SHORT_NAMES = {"ptxas-options": "Xptxas", "compiler-options": "Xcompiler"}
+
+
+def untracked_in(
+    job: Job, tracked: frozenset[str], more: Sequence[str] = ()
+) -> tuple[Finding, ...]:
+    # A folder named "-" is no folder to the compiler, but changes how it searches the others.
+    splits = ["-I-"] if "-" in job.roots[1:] else []
+    return untracked((*splits, *more, *job.options), tracked, job.name)
 
 
 def untracked(options: Sequence[str], tracked: frozenset[str], file: str) -> tuple[Finding, ...]:

@@ -2,27 +2,30 @@
 
 import contextlib
 import os
-import tempfile
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from identity import cache, settings
 from identity.audit.collect import child
 from identity.audit.collect.sources import Build
 from identity.audit.model import Source
+from identity.cache.compiling.arguments import make_job
+from identity.cache.compiling.building import unlisted
 from identity.errors import IdentityError
 from identity.files import FileHashes
 from identity.findings import Finding, Severity
-from identity.records import replace
-from identity.toolchain import nvcc
+from identity.headers.manifest import Reader
+from identity.records import from_json, replace, to_json
+from identity.toolchain import placement, scratch
 
 _ZONE, _DIRECTORY = "time zone", "directory"
 _REMEDIES = {
     "time": "Remove __TIME__ and __TIMESTAMP__, or whatever else differs in every process.",
     _ZONE: "Remove __DATE__ and __TIME__.",
     _DIRECTORY: "Paths reach the output, as with -lineinfo, -G, assert and LTO-IR. "
-    "Do without those, or always build in one place.",
+    "Set IDENTITY_BASE_DIR to the checkout, or always build in one place.",
 }
 
 
@@ -46,6 +49,9 @@ def _investigate(build: Build, source: Source) -> Iterator[Finding]:
         remedy = _REMEDIES[variation]
         return Finding("not-reproducible", message, source.path, None, Severity.ERROR, remedy)
 
+    if build["compiler"] == "nvrtc" and source.key:
+        for finding in _call(_overlooked, build, os.environ):
+            yield replace(from_json(Finding, finding), severity=Severity.ERROR)
     _let_the_clock_tick()
     varied = _build(build, (_ZONE, _DIRECTORY))
     if varied == source.artifact:
@@ -76,28 +82,33 @@ def _let_the_clock_tick() -> None:
 
 def _build(build: Build, variations: Collection[str]) -> str:
     environment = {**os.environ, "CUDA_CACHE_DISABLE": "1", "CCACHE_DISABLE": "1"}
-    zone = None
     if _ZONE in variations:  # The zone is more than a day away, so that the date differs too.
-        zone = environment["TZ"] = "FAR+24:30" if time.localtime().tm_gmtoff > 0 else "FAR-24:30"
-    paths = [os.fspath(path) for path in (build["source"], *build["include_dirs"])]
-    with tempfile.TemporaryDirectory(prefix="identity-rebuild-") as scratch:
-        directory = None
-        if _DIRECTORY in variations:
-            directory = _mirror(Path.cwd(), Path(scratch, "moved"))
-            Path(scratch, "root").symlink_to("/")
-            paths = [f"{scratch}/root{path}" if os.path.isabs(path) else path for path in paths]
-        keywords = {**build, "source": paths[0], "include_dirs": paths[1:]}
-        timeout = settings.seconds("IDENTITY_REBUILD_TIMEOUT", 1800)
-        return str(
-            child.call(
-                _compile,
-                keywords,
-                zone,
-                environment=environment,
-                directory=directory,
-                timeout=timeout,
-            )
-        )
+        environment["TZ"] = "FAR+24:30" if time.localtime().tm_gmtoff > 0 else "FAR-24:30"
+    if _DIRECTORY not in variations:
+        return str(_call(_compile, build, environment))
+    with scratch.folder() as folder:
+        paths = [os.fspath(path) for path in (build["source"], *build["include_dirs"])]
+        top, base = folder / "moved", settings.text("IDENTITY_BASE_DIR")
+        directory = _mirror(Path.cwd(), top)
+        paths = [f"{top}{path}" if os.path.isabs(path) else path for path in paths]
+        if base and os.path.isabs(base):
+            environment["IDENTITY_BASE_DIR"] = f"{top}{base}"
+        moved = {**build, "source": paths[0], "include_dirs": paths[1:]}
+        return str(_call(_compile, moved, environment, directory))
+
+
+def _call(
+    function: Callable[[Build], object],
+    build: Build,
+    environment: Mapping[str, str],
+    directory: str | None = None,
+) -> Any:
+    folders = list(map(os.fspath, build["include_dirs"]))
+    keywords = {**build, "source": os.fspath(build["source"]), "include_dirs": folders}
+    timeout = settings.seconds("IDENTITY_REBUILD_TIMEOUT", 1800)
+    return child.call(
+        function, keywords, environment=environment, directory=directory, timeout=timeout
+    )
 
 
 def _mirror(directory: Path, top: Path) -> str:
@@ -112,8 +123,18 @@ def _mirror(directory: Path, top: Path) -> str:
     return str(moved)
 
 
-def _compile(keywords: Build, zone: str | None) -> str:
-    # nvcc gets only the variables that its toolchain passes on, so TZ is added there.
-    if zone and keywords["compiler"] == "nvcc":
-        nvcc.open_toolchain(FileHashes()).environment["TZ"] = zone
+def _compile(keywords: Build) -> str:
     return cache.compile(Path(keywords.pop("source")), **keywords, cache=False, strict=False).digest
+
+
+def _overlooked(keywords: Build) -> list[Any]:
+    """Findings for the headers that NVRTC says it reads, and that the analyser does not find."""
+    from identity.toolchain.nvrtc import open_toolchain, tracing
+
+    tools, source = open_toolchain(FileHashes()), Path(keywords.pop("source"))
+    del keywords["compiler"]
+    job = placement.place(make_job(tools, source, None, headers=None, **keywords), tools.compiler)
+    reader = Reader(job.roots, job.directory)
+    analysis = tools.analyse(job, reader)
+    read = None if analysis.findings else tracing.headers_read(tools.library, job)
+    return [to_json(finding) for finding in unlisted(read or frozenset(), reader, analysis)]

@@ -4,19 +4,21 @@ import os
 import re
 import shlex
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
-from identity import settings
+from identity import forks, settings
 from identity.artifacts import Kind
 from identity.errors import InputError
 from identity.files import FileHashes
 from identity.headers.manifest import Reader
-from identity.toolchain import discovery, programs
+from identity.toolchain import confinement, discovery, programs, scratch
 from identity.toolchain.job import Analysis, Compiler, Job, Output
+from identity.toolchain.nvcc import host as host_compiler
 from identity.toolchain.nvcc.commands import FLAG_VARIABLES, command_line, is_in_place, plan
 
 _OVERRIDE = "IDENTITY_NVCC"
-_VARIABLES = (
+VARIABLES = (
     *FLAG_VARIABLES,
     *("NVCC_CCBIN", "CPATH", "CPLUS_INCLUDE_PATH", "GCC_EXEC_PREFIX", "COMPILER_PATH"),
 )
@@ -26,7 +28,7 @@ _opened: dict[tuple[str | None, ...], "Nvcc"] = {}
 
 
 def open_toolchain(hashes: FileHashes) -> "Nvcc":
-    choice = tuple(map(settings.text, (_OVERRIDE, "PATH", *discovery.VARIABLES, *_VARIABLES)))
+    choice = tuple(map(settings.text, (_OVERRIDE, "PATH", *discovery.VARIABLES, *VARIABLES)))
     if choice not in _opened or not _opened[choice].programs.unchanged():
         _opened[choice] = Nvcc(programs.find("nvcc", _OVERRIDE, "nvidia-cuda-nvcc"), hashes)
     return _opened[choice]
@@ -37,7 +39,7 @@ class Nvcc:
 
     def __init__(self, found: discovery.Found, hashes: FileHashes) -> None:
         self._path = found.path
-        keyed = programs.environment(_VARIABLES)
+        keyed = confinement.variables(VARIABLES)
         # nvcc adds to this path, and were it empty, would load libraries from the working folder.
         libraries = settings.text("LD_LIBRARY_PATH") or os.path.dirname(found.path)
         self.environment = {**keyed, "LD_LIBRARY_PATH": libraries}
@@ -45,7 +47,7 @@ class Nvcc:
         version = programs.version_of(found.path, oldest=(12, 9))
         listed = programs.output_of([found.path, "--list-gpu-code"], {})
         self._architectures = tuple(sorted(set(map(int, re.findall(r"sm_(\d+)", listed)))))
-        variables, preprocessing = plan([found.path, "-cubin", "kernel.cu"], self.environment)
+        variables, _, preprocessing = plan([found.path, "-cubin", "kernel.cu"], self.environment)
         search_path = variables.get("PATH")
         host = shutil.which(preprocessing[0][0], path=search_path) or preprocessing[0][0]
         # Its folder comes first on the PATH, so the host compiler in the key is the one that runs.
@@ -59,13 +61,24 @@ class Nvcc:
             "fatbinary": shutil.which("fatbinary", path=search_path),
             "host compiler": host,
         }
+        wrappers: dict[str, Callable[[], str]] = {}
         launched = f"{variables.get('_HERE_')}/nvcc"
         if os.path.isfile(launched) and not os.path.samefile(launched, found.path):
             files |= {"nvcc": launched, "nvcc's wrapper": found.path}
+            wrappers["nvcc's flags"] = self._steps
+        self._is_wrapped = bool(wrappers)
+
+        def ask_host() -> host_compiler.Preprocessor:
+            return host_compiler.preprocessor([host, *host_compiler.PREPROCESS], self.environment)
+
         # GCC's driver leaves the work to cc1plus. Other compilers have no such program.
-        proper = programs.run([host, "-print-prog-name=cc1plus"], self.environment)[1].strip()
-        files["host preprocessor"] = proper if os.path.isabs(proper) else host
-        self.programs = programs.Programs(files, hashes)
+        proper, is_indirect = ask_host()
+        files["host preprocessor"] = proper[0] if proper else host
+        if is_indirect:
+            wrappers["host compiler's flags"] = lambda: shlex.join(ask_host().command)
+        # GCC would name a system header by its real path, and so make links part of the output.
+        self._flags = ["-Xcompiler=-fno-canonical-system-headers"] if proper else []
+        self.programs = programs.Programs(files, hashes, wrappers)
         self.compiler = Compiler("nvcc", self.programs.parts, keyed, version, found.reason)
         flags = shlex.split(" ".join(variables.get(n, "") for n in ("INCLUDES", "SYSTEM_INCLUDES")))
         self.include_dirs = tuple(flag.removeprefix("-I") for flag in flags if flag != "-isystem")
@@ -75,22 +88,47 @@ class Nvcc:
 
     def analyse(self, job: Job, reader: Reader) -> Analysis:
         # The import is here, so that a hit does not pay for it.
-        from identity.toolchain.nvcc import analysis
-
-        return analysis.analyse(self._path, self.environment, job, reader, len(self.include_dirs))
+        with forks.delayed():
+            from identity.toolchain.nvcc import analysis
+        start = self._start(job)
+        return analysis.analyse(start, self.environment, job, reader, len(self.include_dirs))
 
     def compile(self, job: Job) -> Output:
         if job.names:
             raise InputError("name expressions need NVRTC; with nvcc, instantiate in the source")
-        with programs.scratch() as folder:
+        with scratch.folder() as folder:
             command = command_line(
-                self._path, job, len(self.include_dirs), folder, in_place=is_in_place(job)
+                self._start(job), job, len(self.include_dirs), folder, in_place=is_in_place(job)
             )
             # GCC then lists the files that it read, beside its output.
             command.append("-Xcompiler=-MD")
-            data, log = self.programs.compile(job, command, self.environment, folder / "out")
-            read = _prerequisites(folder)
-        return Output(data, programs.printable(log), {}, read)
+            output = self.programs.compile(job, command, self.environment, folder / "out")
+            ptx = output.data if job.kind is Kind.PTX else _intermediate_ptx(folder)
+            return output._replace(read=_prerequisites(folder), ptx=ptx)
+
+    def _start(self, job: Job) -> list[str]:
+        """nvcc spells its own include folders from the path that it is run by.
+
+        So where the job has those folders as relative paths, nvcc is run by a relative path too.
+        """
+        home = os.path.dirname(self._path)
+        if self._is_wrapped or not self.include_dirs or not self.include_dirs[0].startswith(home):
+            return [self._path, *self._flags]
+        spelled = job.roots[-len(self.include_dirs)]
+        folder = spelled.removesuffix(self.include_dirs[0].removeprefix(home))
+        moved = os.path.join(folder, os.path.basename(self._path)) if folder != spelled else None
+        return [moved or self._path, *self._flags]
+
+    def _steps(self) -> str:
+        """What nvcc would run for a sample job, without the names of its temporary files."""
+        steps = plan([self._path, "-fatbin", "/kernel.cu"], self.environment).steps
+        return re.sub(r'[^"=]*/tmpxft_\w+|tmpxft_\w+', "", "\n".join(steps))
+
+
+def _intermediate_ptx(folder: Path) -> bytes | None:
+    if any(folder.glob("*.ltoir")):
+        return None
+    return b"".join(path.read_bytes() for path in sorted(folder.glob("*.ptx"))) or None
 
 
 def _prerequisites(folder: Path) -> frozenset[str]:

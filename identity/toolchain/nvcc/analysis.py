@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from identity.errors import IdentityError
@@ -12,8 +13,9 @@ from identity.headers.dialect import MACRO_PROBE, Dialect
 from identity.headers.manifest import WORKING_FOLDER, Reader, Unreadable, rooted
 from identity.headers.refusal import Refusal
 from identity.headers.search import MEMORY, GccSearch, Header
-from identity.toolchain import programs, tracked_options
+from identity.toolchain import programs, scratch, tracked_options
 from identity.toolchain.job import Analysis, Job
+from identity.toolchain.nvcc import host
 from identity.toolchain.nvcc.commands import (
     FLAG_VARIABLES,
     command_line,
@@ -21,36 +23,43 @@ from identity.toolchain.nvcc.commands import (
     memory_folder,
     plan,
 )
-from identity.toolchain.options import DEBUG, has, take
+from identity.toolchain.options import SYSTEM_INCLUDE, take
+
+# A wrapper can add these, and with them the preprocessor reads other files, or in another way.
+_NOT_FOLLOWED = re.compile(r"@|-I-$|-remap|-traditional|-fplugin|-fpreprocessed|-fdirectives-only")
 
 
 def analyse(
-    nvcc: str, environment: Mapping[str, str], job: Job, reader: Reader, toolkit_roots: int
-) -> Analysis:
-    # These variables are read when the compiler is opened, so its identity covers their -ccbin.
-    flags = " ".join(environment.get(name, "") for name in FLAG_VARIABLES).split()
-    options = (*take(flags, "-ccbin", "--compiler-bindir", "-I", "--include-path")[1], *job.options)
-    if findings := tracked_options.untracked(options, tracked_options.NVCC, job.name):
-        return Analysis(findings, uses_paths=False)
-    try:
-        analysers = _run(nvcc, environment, job, reader, toolkit_roots, options)
-    except Refusal as refusal:
-        return Analysis((refusal.finding(job.name),), uses_paths=False)
-    except (IdentityError, Unreadable) as error:
-        return Analysis((Finding("compiler-probe", str(error), job.name),), uses_paths=False)
-    return Analysis(
-        tuple(dict.fromkeys(finding for analyser in analysers for finding in analyser.findings)),
-        any(analyser.uses_paths for analyser in analysers) or has(options, *DEBUG),
-    )
-
-
-def _run(
-    nvcc: str,
+    start: Sequence[str],
     environment: Mapping[str, str],
     job: Job,
     reader: Reader,
     toolkit_roots: int,
-    options: Sequence[str],
+) -> Analysis:
+    # These variables are read when the compiler is opened, so its identity covers their -ccbin.
+    flags = " ".join(environment.get(name, "") for name in FLAG_VARIABLES).split()
+    more = take(flags, "-ccbin", "--compiler-bindir", "-I", "--include-path")[1]
+    if findings := tracked_options.untracked_in(job, tracked_options.NVCC, more):
+        return Analysis(findings)
+    try:
+        analysers = _run(start, environment, job, reader, toolkit_roots)
+    except Refusal as refusal:
+        return Analysis((refusal.finding(job.name),))
+    except (IdentityError, Unreadable) as error:
+        return Analysis((Finding("compiler-probe", str(error), job.name),))
+    return Analysis(
+        tuple(dict.fromkeys(finding for analyser in analysers for finding in analyser.findings)),
+        any(analyser.uses_paths for analyser in analysers),
+        frozenset(name for analyser in analysers for name in analyser.line_names),
+    )
+
+
+def _run(
+    start: Sequence[str],
+    environment: Mapping[str, str],
+    job: Job,
+    reader: Reader,
+    toolkit_roots: int,
 ) -> list[Analyser]:
     """One analysis for each target, as nvcc preprocesses the source once for each."""
     in_place, path = is_in_place(job), os.path.join(job.roots[0], job.name)
@@ -61,32 +70,50 @@ def _run(
     else:
         main = Header(path, job.source, job.name, MEMORY)
     analysers = []
-    with programs.scratch() as folder:
-        whole = command_line(nvcc, job, toolkit_roots, folder, in_place=in_place)
-        for command in plan(whole, environment).preprocessing:
-            # The word before -o is the source, which we leave out.
-            forced, host = take(command[: command.index("-o") - 1], "-include")
-            report = programs.output_of([*host, "-v", os.devnull], environment)
+    with scratch.folder() as folder:
+        whole = command_line(start, job, toolkit_roots, folder, in_place=in_place)
+        for command in plan(whole, environment, job.directory).preprocessing:
+            forced, cc1plus = _preprocessor(command, environment, job.directory)
+            run = partial(_ask, cc1plus, environment, job.directory)
+            report = run("-v", os.devnull)
             search = _search(report, job, reader, str(memory_folder(folder)), toolkit_roots)
-            analyser = Analyser(_dialect(host, environment, folder / "probe"), search)
-            analyser.run(main, forced=forced, names=(), options=options)
+            analyser = Analyser(_dialect(run, folder / "probe"), search)
+            analyser.run(main, forced=forced, names=(), options=cc1plus)
             analysers.append(analyser)
     return analysers
 
 
-def _dialect(host: Sequence[str], environment: Mapping[str, str], probe: Path) -> Dialect:
+def _preprocessor(
+    command: Sequence[str], environment: Mapping[str, str], directory: str
+) -> tuple[list[str], tuple[str, ...]]:
+    """The headers that are included first, and the rest of the command that GCC's driver runs."""
+    # The word before -o is the source, which we leave out.
+    words = host.preprocessor(command[: command.index("-o") - 1], environment, directory).command
+    if not words:
+        raise Refusal("only GCC is understood as nvcc's host compiler", "compiler-probe")
+    if word := next(filter(_NOT_FOLLOWED.match, words), None):
+        raise Refusal(
+            f"the host compiler is given {word}, which is not tracked", "untracked-option"
+        )
+    macros_only, rest = take(words, "-imacros")
+    included, rest = take(rest, "-include")
+    return [*macros_only, *included], rest
+
+
+def _ask(cc1plus: Sequence[str], environment: Mapping[str, str], directory: str, *more: str) -> str:
+    status, output = programs.run([*cc1plus, "-w", *more], environment, directory)
+    if status:
+        raise Refusal(f"the host compiler says: {programs.printable(output)[-200:]}")
+    return output
+
+
+def _dialect(run: Callable[..., str], probe: Path) -> Dialect:
     def preprocess(text: str, mode: str = "-P") -> str:
         probe.write_text(text, "latin-1")
         # Without -nostdinc, GCC would read stdc-predef.h where we do not see it.
-        status, output = programs.run([*host, "-w", "-nostdinc", mode, str(probe)], environment)
-        if status:
-            raise Refusal(f"the host compiler says: {programs.printable(output)[-200:]}")
-        return os.fsencode(output).decode("latin-1")
+        return os.fsencode(run("-nostdinc", mode, str(probe))).decode("latin-1")
 
-    listing = preprocess(MACRO_PROBE, "-dM")
-    if "#define __clang__ " in listing or "#define __GNUC__ " not in listing:
-        raise Refusal("only GCC is understood as nvcc's host compiler", "compiler-probe")
-    dialect = Dialect(listing, preprocess, {})
+    dialect = Dialect(preprocess(MACRO_PROBE, "-dM"), preprocess, {})
     dialect.ask_the_usual()
     return dialect
 
@@ -108,17 +135,18 @@ def _search(report: str, job: Job, reader: Reader, memory: str, toolkit_roots: i
         )
         return names.get(folder.rstrip("/"), elsewhere)
 
-    # The only folder for quoted names is the source's.
-    path = [roots[0] for _ in quote_only] + [name(folder) for folder in general]
-    ignored = re.findall(r'^ignoring \w+ directory "(.*)"$', report, re.MULTILINE)
-    ignored = [roots[0] if text == (job.roots[0] or ".") else name(text) for text in ignored]
+    def quoted(folder: str) -> str:
+        return roots[0] if folder == (job.roots[0] or ".") else name(folder)
+
+    path = [*map(quoted, quote_only), *map(name, general)]
+    ignored = map(quoted, re.findall(r'^ignoring \w+ directory "(.*)"$', report, re.MULTILINE))
     given = {MEMORY, *roots[: len(roots) - toolkit_roots]}
-    given |= {name(folder) for folder in take(job.options, "-isystem", "--system-include")[0]}
+    given |= {name(folder) for folder in take(job.options, *SYSTEM_INCLUDE)[0]}
     return GccSearch(
         reader,
         {**job.headers, job.name: job.source},
         path,
         quote_only=len(quote_only),
-        toolkit=frozenset(path) - given,
+        system=frozenset(path) - given,
         dropped=[folder for folder in dict.fromkeys([*roots[1:], *ignored]) if folder not in path],
     )

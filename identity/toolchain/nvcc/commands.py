@@ -3,22 +3,21 @@
 import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
 from identity.errors import InputError, ToolchainError
 from identity.headers.manifest import Unreadable, read_file
-from identity.toolchain import programs
-from identity.toolchain.job import Job
-from identity.toolchain.options import has, take
+from identity.toolchain import programs, scratch
+from identity.toolchain.job import HIDDEN_PATH, HIDDEN_PATH_DECLARATION, Job
+from identity.toolchain.options import PRE_INCLUDE, SYSTEM_INCLUDE, has, take
 
 FLAG_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
-
+_PATH_MACROS = ("__FILE__", "__BASE_FILE__", "__builtin_FILE()", "__builtin_source_location()")
 
 # nvcc pastes its arguments into shell commands, and quotes only paths and macros, and those badly.
-_UNSAFE_IN_PATH = re.compile(r"""[$`\n"'\\,]""")
 _UNSAFE_IN_MACRO = re.compile(r'[$`\n]|\\(?:["\\]|$)')
 _UNSAFE_IN_OPTION = re.compile(r"[$`\n;|&<>()]")
 
@@ -27,19 +26,25 @@ class Plan(NamedTuple):
     """What `nvcc -dryrun` says that it would do."""
 
     variables: dict[str, str]
+    steps: list[str]
     preprocessing: list[list[str]]  # the host preprocessor's commands, one for each target
 
 
 def command_line(
-    nvcc: str, job: Job, toolkit_roots: int, folder: Path, *, in_place: bool
+    start: Sequence[str], job: Job, toolkit_roots: int, folder: Path, *, in_place: bool
 ) -> list[str]:
-    """The command line. What it needs of the job's texts is written into `folder`."""
+    """The words after `start`. What they need of the job's texts is written into `folder`."""
     source = os.path.join(job.roots[0], job.name)
     users = job.roots[1 : len(job.roots) - toolkit_roots]
     _refuse_shell_syntax([source, str(folder), *users, *job.headers], job.options)
     options = [*job.options, *(f"-I{root}" for root in users)]
     if not has(job.options, "frandom-seed"):
         options.append(f"-frandom-seed={job.seed}")
+    if job.hide_paths:
+        (folder / "hidden.h").write_bytes(HIDDEN_PATH_DECLARATION)
+        value = HIDDEN_PATH.replace('"', '\\"')
+        options += ["-w", f'-Xcompiler=-include,"{folder}/hidden.h"']
+        options += [f"-D{macro}={value}" for macro in _PATH_MACROS]
     if not in_place:
         texts = memory_folder(folder)
         for name, text in job.headers.items():
@@ -49,30 +54,34 @@ def command_line(
         source = _write(texts, job.name, source, job.source)
         options = [f"-I{texts}", f'-Xcompiler=-iquote,"{job.roots[0] or "."}"', *options]
     return [
-        *(nvcc, f"-{job.kind}", f"-arch={job.arch}", "-x=cu", *options),
+        *(*start, f"-{job.kind}", f"-arch={job.arch}", "-x=cu", *options),
         # cicc hashes the source's path into names, and -G embeds those of intermediate files.
         *(f"-Xcicc=--orig_src_path_name=/{job.seed}", "-keep", f"-keep-dir={folder}"),
         *("-o", str(folder / "out"), f"./{source}" if source.startswith("-") else source),
     ]
 
 
-def plan(command: list[str], environment: Mapping[str, str]) -> Plan:
+def plan(command: list[str], environment: Mapping[str, str], directory: str = "") -> Plan:
     command = [*command, "-dryrun"]
-    output = programs.output_of(command, environment)
-    steps = re.findall(r"^#\$ (.*)", output, re.MULTILINE)
+    # Even a dry run writes temporary files.
+    with scratch.folder() as folder:
+        output = programs.output_of(command, {**environment, "TMPDIR": str(folder)}, directory)
+    steps = re.findall(r"^#\$ (?!\w+=)(.*)", output, re.MULTILINE)
     try:
         preprocessing = [shlex.split(step) for step in steps if " -E -x c++ " in step]
     except ValueError as error:
         raise ToolchainError(f"nvcc would run a command that is not valid: {error}") from None
     if not preprocessing:
         raise programs.failure(command, "would not run a preprocessor", output)
-    return Plan(dict(re.findall(r"^#\$ (\w+)=(.*)", output, re.MULTILINE)), preprocessing)
+    return Plan(dict(re.findall(r"^#\$ (\w+)=(.*)", output, re.MULTILINE)), steps, preprocessing)
 
 
 def is_in_place(job: Job) -> bool:
     """Whether the source is a file that nvcc can be given as it lies, as a user would give it."""
     try:
-        seen = None if job.headers else read_file(os.path.join(job.roots[0], job.name))
+        seen = (
+            None if job.headers else read_file(os.path.join(job.directory, job.roots[0], job.name))
+        )
     except Unreadable:
         return False
     data = seen.data.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n") if seen else None
@@ -94,9 +103,9 @@ def _write(folder: Path, name: str, shown: str, text: bytes) -> str:
 
 def _refuse_shell_syntax(paths: list[str], options: tuple[str, ...]) -> None:
     macros, options = take(options, "-D", "--define-macro")
-    lists, options = take(options, "-include", "--pre-include", "-isystem", "--system-include")
+    lists, options = take(options, *PRE_INCLUDE, *SYSTEM_INCLUDE)
     checks = (
-        *product([*paths, *",".join(lists).split(",")], [_UNSAFE_IN_PATH]),
+        *product([*paths, *",".join(lists).split(",")], [scratch.UNSAFE_IN_PATH]),
         *product(macros, [_UNSAFE_IN_MACRO]),
         *product(options, [_UNSAFE_IN_OPTION]),
     )

@@ -1,13 +1,11 @@
 """Sets the analyser up to do as NVRTC does."""
 
-import contextlib
 import os
 import re
-import tempfile
-import threading
 from functools import lru_cache, partial
 
 from identity.artifacts import Kind
+from identity.errors import ToolchainError
 from identity.headers.analyser import Analyser
 from identity.headers.dialect import MACRO_PROBE, Dialect
 from identity.headers.manifest import Reader, rooted
@@ -15,26 +13,19 @@ from identity.headers.refusal import Refusal
 from identity.headers.search import Header, NvrtcSearch
 from identity.toolchain import tracked_options
 from identity.toolchain.job import Analysis, Job
+from identity.toolchain.nvrtc import pool
 from identity.toolchain.nvrtc.library import Library
-from identity.toolchain.options import DEBUG, has, take
-
-_PRE_INCLUDE = (
-    "-include",
-    "--include",
-    "--pre-include",
-    "-pre-include",
-    "--preinclude",
-    "-preinclude",
-)
+from identity.toolchain.nvrtc.worker import PREPROCESSED
+from identity.toolchain.options import PRE_INCLUDE, WHITE_SPACE, has, take
 
 
 def analyse(library: Library, job: Job, reader: Reader, toolkit_roots: int) -> Analysis:
-    if findings := tracked_options.untracked(job.options, tracked_options.NVRTC, job.name):
-        return Analysis(findings, uses_paths=False)
+    if findings := tracked_options.untracked_in(job, tracked_options.NVRTC):
+        return Analysis(findings)
     try:
         dialect = _dialect_of(library, job)
     except Refusal as refusal:
-        return Analysis((refusal.finding(job.name),), uses_paths=False)
+        return Analysis((refusal.finding(job.name),))
     program = os.path.join(job.roots[0], job.name)
     search = NvrtcSearch(
         reader,
@@ -46,28 +37,17 @@ def analyse(library: Library, job: Job, reader: Reader, toolkit_roots: int) -> A
     analyser = Analyser(dialect, search)
     analyser.run(
         Header(program, job.source, None, rooted(0, "")),
-        forced=take(job.options, *_PRE_INCLUDE)[0],
+        forced=[name.rstrip(WHITE_SPACE) for name in take(job.options, *PRE_INCLUDE)[0]],
         names=job.names,
         options=job.options,
     )
-    debug = has(job.options, *DEBUG)
-    return Analysis(
-        tuple(analyser.findings), analyser.uses_paths or debug or job.kind is Kind.LTOIR
-    )
-
-
-def prepare(library: Library, job: Job) -> None:
-    """Ask NVRTC our questions now. It parses one program at a time, so later ones would wait."""
-    if not tracked_options.untracked(job.options, tracked_options.NVRTC, job.name):
-        with contextlib.suppress(Refusal):
-            _dialect_of(library, job)
+    return Analysis(tuple(analyser.findings), analyser.uses_paths, frozenset(analyser.line_names))
 
 
 def _dialect_of(library: Library, job: Job) -> Dialect:
-    options = take(job.options, *_PRE_INCLUDE)[1]
+    options = take(job.options, *PRE_INCLUDE)[1]
     lto = ("-dlto",) if job.kind is Kind.LTOIR else ()
-    with _lock:
-        return _dialect(library, (f"--gpu-architecture={job.arch}", *options, *lto))
+    return _dialect(library, (f"--gpu-architecture={job.arch}", *options, *lto))
 
 
 @lru_cache(maxsize=16)
@@ -93,23 +73,15 @@ def _preprocess(library: Library, options: tuple[str, ...], text: str) -> str:
 
 def _front_end(library: Library, options: tuple[str, ...], mode: str, text: str) -> tuple[str, str]:
     """The output and log of NVRTC's front end in one of its preprocessing modes."""
+    words = [os.fsencode(word) for word in (*options, "--no-cache", "-w", f"-Xcudafe={mode}")]
     try:
-        with (
-            tempfile.NamedTemporaryFile(prefix="identity-") as file,
-            library.program(text.encode("latin-1"), "probe", {}) as program,
-        ):
-            # It reports failure in any case, as there is no code.
-            modes = [f"-Xcudafe={mode}", f"-Xcudafe=--output={file.name}"]
-            program.compile([*options, "--no-cache", "-w", *modes])
-            return file.read().decode("latin-1"), program.log()
-    except OSError as error:
-        raise Refusal(f"NVRTC cannot be asked for its macros: {error}", "compiler-probe") from error
-
-
-def _new_lock() -> None:
-    global _lock
-    _lock = threading.Lock()
-
-
-_lock = threading.Lock()
-os.register_at_fork(after_in_child=_new_lock)
+        # It reports failure in any case, as there is no code.
+        _, log, (output,), _ = pool.run(
+            library, (text.encode("latin-1"), b"probe", {}, words, [], [PREPROCESSED])
+        )
+    except (pool.Unavailable, ToolchainError) as error:
+        reason = str(error).splitlines()[0]
+        raise Refusal(
+            f"NVRTC cannot be asked for its macros: {reason}", "compiler-probe"
+        ) from error
+    return output.decode("latin-1"), log.decode(errors="replace")

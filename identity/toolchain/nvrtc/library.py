@@ -1,4 +1,4 @@
-"""The seam to libnvrtc.
+"""libnvrtc, as this process has loaded it: its release, its targets and its files.
 
 It is bound with ctypes because cuda.bindings picks one NVRTC for the life of the process, and we
 must be able to choose the library, switch it, and know exactly which file answers.
@@ -7,47 +7,66 @@ must be able to choose the library, switch it, and know exactly which file answe
 import contextlib
 import ctypes
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from collections.abc import Mapping
+from ctypes import byref, c_char_p, c_int, c_void_p
+from typing import NamedTuple
 
 from identity import libraries
 from identity.errors import ToolchainError
+from identity.files import FileHashes
+from identity.lazy import cached_property
 
-# The nvrtcResults that blame the input: an invalid option, a compile error, a bad name expression.
-_INPUT_AT_FAULT = (5, 6, 10)
+
+class File(NamedTuple):
+    path: str | None
+    sha256: str | None
 
 
 class Library:
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, path: str, environment: Mapping[str, str], hashes: FileHashes) -> None:
+        """`environment` holds the variables that it is to compile under."""
+        self.path, self.environment, self._hashes = path, environment, hashes
         try:
-            self._dll = ctypes.CDLL(path)
-            self._dll.nvrtcGetErrorString.restype = c_char_p
+            self.dll = ctypes.CDLL(path)
+            self.dll.nvrtcGetErrorString.restype = c_char_p
         except (OSError, AttributeError) as error:
             raise ToolchainError(f"{path} cannot be loaded as NVRTC: {error}") from error
         major, minor = c_int(), c_int()
-        self.call("nvrtcVersion", byref(major), byref(minor))
+        self.check(self.dll.nvrtcVersion(byref(major), byref(minor)))
         self.release = major.value, minor.value
 
-    def call(self, name: str, *arguments: object, allow: Sequence[int] = ()) -> int:
-        status: int = getattr(self._dll, name)(*arguments)
-        if status and status not in allow:
-            raise ToolchainError(f"{name} failed: {self._dll.nvrtcGetErrorString(status).decode()}")
-        return status
+    def check(self, status: int) -> None:
+        if status:
+            raise ToolchainError(f"NVRTC failed: {self.dll.nvrtcGetErrorString(status).decode()}")
 
     def architectures(self) -> tuple[int, ...]:
         count = c_int()
-        self.call("nvrtcGetNumSupportedArchs", byref(count))
+        self.check(self.dll.nvrtcGetNumSupportedArchs(byref(count)))
         values = (c_int * count.value)()
-        self.call("nvrtcGetSupportedArchs", values)
+        self.check(self.dll.nvrtcGetSupportedArchs(values))
         return tuple(sorted(values))
 
-    def files(self) -> dict[str, libraries.Mapped | None]:
+    @cached_property
+    def files(self) -> dict[str, File]:
         """The files that answer our calls, found by the addresses of their own code."""
-        functions = self._dll.nvrtcCompileProgram, self._builtins().getBuiltinHeader
+        functions = self.dll.nvrtcCompileProgram, self._builtins().getBuiltinHeader
         addresses = [ctypes.cast(function, c_void_p).value or 0 for function in functions]
-        main, builtins = libraries.mapped_at(addresses)
+        main, builtins = (
+            File(file.path, libraries.content_of(file, self._hashes)) if file else File(None, None)
+            for file in libraries.mapped_at(addresses)
+        )
         return {"libnvrtc": main, "libnvrtc-builtins": builtins}
+
+    def paths(self) -> list[str]:
+        """What another process loads, in this order, to have the same NVRTC."""
+        return [file.path or "" for file in reversed(self.files.values())]
+
+    def is_unchanged(self) -> bool:
+        """Whether those paths still lead to the same bytes."""
+        try:
+            return all(self._hashes.sha256(path or "") == sha for path, sha in self.files.values())
+        except OSError:
+            return False
 
     def _builtins(self) -> ctypes.CDLL:
         # NVRTC asks the loader for this name when it compiles, and the loader answers with a
@@ -59,57 +78,3 @@ class Library:
             with contextlib.suppress(OSError):
                 return ctypes.CDLL(path, mode)
         raise ToolchainError(f"{name} is missing; it belongs beside {self.path}")
-
-    @contextlib.contextmanager
-    def program(
-        self, source: bytes, name: str, headers: Mapping[str, bytes]
-    ) -> Iterator["Program"]:
-        handle = c_void_p()
-        texts, names = _array(list(headers.values())), _array(list(headers))
-        self.call(
-            "nvrtcCreateProgram",
-            byref(handle),
-            source,
-            os.fsencode(name),
-            len(headers),
-            texts,
-            names,
-        )
-        try:
-            yield Program(self, handle)
-        finally:
-            self.call("nvrtcDestroyProgram", byref(handle))
-
-
-class Program:
-    def __init__(self, library: Library, handle: c_void_p) -> None:
-        self._call = library.call
-        self._handle = handle
-
-    def compile(self, options: Sequence[str], names: Sequence[str] = ()) -> bool:
-        """Whether it compiled; if not, `log` says why. Other threads run meanwhile."""
-        for name in names:
-            self._call("nvrtcAddNameExpression", self._handle, name.encode())
-        arguments = self._handle, len(options), _array(options)
-        return not self._call("nvrtcCompileProgram", *arguments, allow=_INPUT_AT_FAULT)
-
-    def get(self, what: str) -> bytes:
-        """One of CUBIN, PTX, LTOIR and ProgramLog."""
-        size = c_size_t()
-        self._call(f"nvrtcGet{what}Size", self._handle, byref(size))
-        buffer = ctypes.create_string_buffer(size.value)
-        if size.value:
-            self._call(f"nvrtcGet{what}", self._handle, buffer)
-        return buffer.raw
-
-    def log(self) -> str:
-        return self.get("ProgramLog").rstrip(b"\0").decode(errors="replace")
-
-    def symbol(self, name: str) -> str:
-        lowered = c_char_p()
-        self._call("nvrtcGetLoweredName", self._handle, name.encode(), byref(lowered))
-        return (lowered.value or b"").decode()
-
-
-def _array(texts: Sequence[str] | Sequence[bytes]) -> "ctypes.Array[c_char_p]":
-    return (c_char_p * len(texts))(*map(os.fsencode, texts))

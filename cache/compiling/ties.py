@@ -1,0 +1,70 @@
+"""Which paths reach a compile's output, and so tie its key to a place. No I/O."""
+
+import codecs
+import os
+import re
+from collections.abc import Callable
+
+from identity.cache.keys import Location
+from identity.headers.manifest import WORKING_FOLDER, Reader, locate, rooted
+from identity.toolchain.job import Analysis, Job, Output
+
+_FILE_DIRECTIVE = re.compile(rb'\t\.file\s+\d+ "((?:[^"\\]|\\.)*)"')
+
+
+def location_of(
+    job: Job, reader: Reader, analysis: Analysis, output: Output, pathless: bytes | None
+) -> Location | None:
+    """`pathless` is the PTX that the source gives when __FILE__ has no value, if it gives any."""
+    main = rooted(0, job.name)
+    names = [main, *(name for name, seen in reader.seen.items() if seen)]
+    if output.ptx is None:  # LTO-IR holds paths in a form that we cannot read.
+        tied, has_directory = names, True
+    else:
+        debug_files = [
+            os.fsdecode(codecs.escape_decode(path)[0])
+            for path in _FILE_DIRECTIVE.findall(output.ptx)
+        ]
+        # Code can compute with a path, and leave a length or a hash where no path is to be seen.
+        computes = analysis.uses_paths and pathless != output.ptx
+        shows = _search(output, debug_files)
+        tied = [name for name in names if computes or shows(locate(name, job.roots))]
+        paths = [*(locate(name, job.roots) for name in names), *job.headers, *analysis.line_names]
+        has_directory = _names_directory(debug_files, paths, job.pwd)
+        if b".debug_info" in output.ptx:  # With -G, every compile unit names both.
+            tied, has_directory = [main, *tied], True
+    used = {int(name.partition(":")[0]) for name in tied if _is_below_its_root(name)}
+    if not used and not has_directory:
+        return None
+    roots = tuple(root if number in used else None for number, root in enumerate(job.roots))
+    return Location(roots, job.pwd if has_directory else None)
+
+
+def _search(output: Output, debug_files: list[str]) -> Callable[[str], bool]:
+    """A test of whether a path is written in the output."""
+    ptx = output.ptx or b""
+    # PTX spells a string as a list of numbers, such as {107, 46, 99, 117}.
+    lists = re.findall(rb"\.[bu]8 [^=;]*= \{([\d, ]+)\}", ptx)
+    strings = (bytes(int(number) & 255 for number in text.split(b",")) for text in lists)
+    text = b"\0".join([output.data, *strings, *map(os.fsencode, debug_files)])
+
+    def shows(path: str) -> bool:
+        # The compiler may spell the folders differently, so we look only for the last part. Its
+        # slash is kept, so that <tuple> is not mistaken for part of a symbol.
+        path = os.path.normpath(path)
+        return os.fsencode(path[max(path.rfind("/"), 0) :]) in text
+
+    return shows
+
+
+def _names_directory(debug_files: list[str], paths: list[str], pwd: str) -> bool:
+    """Debug data has the working directory before each path that was given as a relative one."""
+    absolute = {os.path.normpath(path) for path in paths if os.path.isabs(path)}
+    absolute -= {os.path.normpath(f"{pwd}/{path}") for path in paths if not os.path.isabs(path)}
+    return any(
+        path.startswith(pwd) and os.path.normpath(path) not in absolute for path in debug_files
+    )
+
+
+def _is_below_its_root(name: str) -> bool:
+    return not name.startswith(WORKING_FOLDER) and not os.path.isabs(name.partition(":")[2])

@@ -1,0 +1,115 @@
+"""The calls that make NVRTC compile, and a program that makes them for another process.
+
+    python -I -S worker.py LIBRARY...
+
+Its standard input is a socket. It sends None once the libraries are loaded, and then answers each
+request with a reply, as marshalled values. To start quickly, it imports nothing of ours.
+"""
+
+import _thread
+import ctypes
+import marshal
+import os
+import select
+import sys
+from ctypes import byref, c_char_p, c_size_t, c_void_p
+
+IDLE_SECONDS = 5  # An idle worker ends after this time, and so returns the memory that NVRTC took.
+
+# source, name, headers, options, name expressions, and the outputs that are wanted
+Request = tuple[bytes, bytes, dict[bytes, bytes], list[bytes], list[bytes], list[str]]
+# nvrtcResult, log, outputs, and the mangled names
+Reply = tuple[int, bytes, list[bytes], list[bytes]]
+# This output is what the front end writes in one of its preprocessing modes.
+PREPROCESSED = "Preprocessed"
+
+
+def answer(nvrtc: ctypes.CDLL, request: Request) -> Reply:
+    source, name, headers, options, names, wanted = request
+    if wanted == [PREPROCESSED]:
+        # The front end writes only to a regular file, and this one needs no temporary folder.
+        with open(os.memfd_create("preprocessed"), "rb") as file:
+            to_file = b"-Xcudafe=--output=/proc/self/fd/%d" % file.fileno()
+            status, log, _, _ = answer(nvrtc, (source, name, headers, [*options, to_file], [], []))
+            return status, log, [file.read()], []
+
+    program = c_void_p()
+    texts, header_names = _array(list(headers.values())), _array(list(headers))
+    if status := nvrtc.nvrtcCreateProgram(
+        byref(program), source, name, len(headers), texts, header_names
+    ):
+        return status, b"", [], []
+    try:
+        for expression in names:
+            status = status or nvrtc.nvrtcAddNameExpression(program, expression)
+        status = status or nvrtc.nvrtcCompileProgram(program, len(options), _array(options))
+        log = _get(nvrtc, program, "ProgramLog").rstrip(b"\0")
+        if status:
+            return status, log, [], []
+        outputs = [_get(nvrtc, program, what) for what in wanted]
+        return 0, log, outputs, [_mangled(nvrtc, program, expression) for expression in names]
+    except _Failed as failed:
+        return failed.args[0], b"", [], []
+    finally:
+        nvrtc.nvrtcDestroyProgram(byref(program))
+
+
+class _Failed(Exception):
+    """Its argument is the nvrtcResult."""
+
+
+def _check(status: int) -> None:
+    if status:
+        raise _Failed(status)
+
+
+def _get(nvrtc: ctypes.CDLL, program: c_void_p, what: str) -> bytes:
+    size = c_size_t()
+    _check(getattr(nvrtc, f"nvrtcGet{what}Size")(program, byref(size)))
+    buffer = ctypes.create_string_buffer(size.value)
+    if size.value:
+        _check(getattr(nvrtc, f"nvrtcGet{what}")(program, buffer))
+    return buffer.raw
+
+
+def _mangled(nvrtc: ctypes.CDLL, program: c_void_p, expression: bytes) -> bytes:
+    lowered = c_char_p()
+    _check(nvrtc.nvrtcGetLoweredName(program, expression, byref(lowered)))
+    return lowered.value or b""
+
+
+def _array(texts: list[bytes]) -> "ctypes.Array[c_char_p]":
+    return (c_char_p * len(texts))(*texts)
+
+
+def _serve(libraries: list[str]) -> None:
+    os.closerange(3, 1 << 16)
+    # The worker is not left as a child of the caller, whose `os.wait()` would otherwise find it.
+    if os.fork():
+        return
+    _thread.start_new_thread(_exit_when_the_caller_hangs_up, ())
+    *_, nvrtc = map(ctypes.CDLL, libraries)
+    reply = None
+    with open(0, "rb") as requests, open(0, "wb", closefd=False) as replies:
+        while True:
+            os.chdir("/")  # An idle worker must not keep a volume from being unmounted.
+            marshal.dump(reply, replies)
+            replies.flush()
+            if not select.select([0], [], [], IDLE_SECONDS)[0]:
+                return
+            directory, os.environb[b"PWD"], request = marshal.load(requests)
+            os.chdir(directory)
+            reply = answer(nvrtc, request)
+
+
+def _exit_when_the_caller_hangs_up() -> None:
+    """This ends a compile whose caller was interrupted or killed."""
+    poll = select.poll()
+    poll.register(0, select.POLLRDHUP)
+    poll.poll()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1:])
+    os._exit(0)

@@ -1,0 +1,100 @@
+"""Where a compiler runs, and how the paths that it is given are spelled.
+
+The working directory is read once, so another thread's `chdir` cannot come between the analyser and
+the compiler. Paths below IDENTITY_BASE_DIR become relative, which hides the checkout's name.
+"""
+
+import os
+from itertools import accumulate, takewhile
+
+from identity import settings
+from identity.errors import InputError
+from identity.toolchain.job import Compiler, Job
+from identity.toolchain.options import PRE_INCLUDE, SYSTEM_INCLUDE, replace_values, take
+
+# Compilers make relative paths absolute with $PWD, if it leads to the working directory. This name
+# does so everywhere.
+_NEUTRAL = "/proc/self/cwd"
+_PATH_FLAGS = (*PRE_INCLUDE, *SYSTEM_INCLUDE)
+
+
+def place(job: Job, compiler: Compiler) -> Job:
+    """The job as the compiler is to get it. Each root leads to the same folder as before."""
+    cwd = working_directory()
+    if not os.path.isdir(cwd):
+        return job._replace(directory=f"/proc/{os.getpid()}/cwd", pwd=cwd)
+    if not (base := _base()):
+        return job._replace(directory=cwd, pwd=_shell_name(cwd))
+    roots, directory = job.roots, cwd
+    if not _below(base, cwd) and _can_move(job, compiler, base, cwd):
+        roots, directory = tuple(os.path.join(cwd, root) for root in roots), base
+    source, *others = (_relative(root, base, directory) for root in roots)
+    return job._replace(
+        roots=("" if source == "." else source, *others),
+        directory=directory,
+        pwd=_NEUTRAL if _below(base, directory) else _shell_name(cwd),
+    )
+
+
+def is_pinned(job: Job) -> bool:
+    """False if the working directory has no path that leads to it, as when it was removed."""
+    return not job.directory.startswith("/proc/")
+
+
+def with_relative_paths(options: tuple[str, ...]) -> tuple[str, ...]:
+    """The options, with the paths that they name below the base folder made relative."""
+    if not (base := _base()) or not (cwd := working_directory()):
+        return options
+    return replace_values(options, _PATH_FLAGS, lambda path: _relative(path, base, cwd))
+
+
+def working_directory() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        # The folder was removed, which does no harm to a program that uses absolute paths.
+        return ""
+
+
+def _shell_name(cwd: str) -> str:
+    """After `cd` through a link, $PWD is another name for the folder, and compilers prefer it."""
+    name = settings.text("PWD") or cwd
+    is_plain = os.path.isabs(name) and os.path.normpath(name) == name
+    return name if is_plain and _is_same(name, cwd) else cwd
+
+
+def _base() -> str | None:
+    if not (path := settings.text("IDENTITY_BASE_DIR")):
+        return None
+    if not os.path.isabs(base := os.path.expanduser(path)):
+        raise InputError(f"IDENTITY_BASE_DIR is {path!r}; set it to an absolute path")
+    return os.path.realpath(base)
+
+
+def _can_move(job: Job, compiler: Compiler, base: str, cwd: str) -> bool:
+    """Whether the source is in the base folder, and only its roots refer to the working one."""
+    refers = job.headers or compiler.environment or take(job.options, *_PATH_FLAGS)[0]
+    return not refers and bool(_below(base, os.path.join(cwd, job.roots[0])))
+
+
+def _below(base: str, path: str) -> str | None:
+    """The path, spelled from `base` if it leads through that folder, by a link or not."""
+    steps = accumulate(path.split("/"), lambda folder, name: f"{folder}/{name}")
+    way_in = next((step for step in steps if _is_same(step or "/", base)), None)
+    return None if way_in is None else base.rstrip("/") + path[len(way_in) :] or "/"
+
+
+def _relative(path: str, base: str, start: str) -> str:
+    """os.path.relpath would drop "link/..", and so lead to another folder."""
+    if not os.path.isabs(path) or not (real := _below(base, path)):
+        return path
+    down, up = ([name for name in text.split("/") if name] for text in (real, start))
+    shared = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(down, up, strict=False))))
+    return "/".join([".."] * (len(up) - shared) + down[shared:]) or "."
+
+
+def _is_same(one: str, other: str) -> bool:
+    try:
+        return os.path.samefile(one, other)
+    except OSError:
+        return False
