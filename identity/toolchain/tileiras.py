@@ -15,11 +15,28 @@ _OVERRIDE = "IDENTITY_TILEIRAS"
 _VERSIONS = "IDENTITY_TILEIRAS_BYTECODE"
 # A byte each for the major and minor version follows this, and then two for a tag.
 _MAGIC = b"\x7fTileIR\0"
-# In a module with no function, the header is followed by five empty sections and the end mark.
-_EMPTY_MODULE = bytes.fromhex(
-    "820108cb00 840808cbcbcbcb00cbcbcbcbcbcbcb"
-    "831108cbcbcbcbcb00cbcbcb00cbcbcb01cbcbcb0000000000"
-    "850e0402cbcbcb00000000010000000003 810404cbcbcb00cbcbcb 00"
+# Later releases have --list-versions, so only these versions are ever probed.
+_PROBED_VERSIONS = ((13, 1), (13, 2))
+# The probe is a kernel whose body is `ct.store(x, 0, ct.sum(ct.load(x, 0, 512), keepdims=True))`,
+# for a 1-D float32 array x. With the libnvvm of 13.1, tileiras 13.2 compiles an empty module and a
+# sum of 256, but not this. To make it again, call cuda-tile's export_kernel with symbol="k",
+# gpu_code="sm_100", output_format="tileir_bytecode" and debug_info="none", and drop the 12 bytes of
+# the header. The rest is the same in both probed versions, but differs in later ones.
+_PROBE_KERNEL = (
+    bytes.fromhex(
+        "826f08cb01000606010b01010a0064440706050c01000106050c01000210050043010800010401054209073e"
+        "020a070400080106033c010702030a58010b000102020001090101020b0b02020b00000c0d6d00010e5b0c0c"
+        "1005004301080001040105420d0f66010704000d10010e0b5c0000841508cbcbcbcbcbcb01cbcbcbcbcbcbcb"
+        "0000000000000000040000000083a90108cbcbcbcbcbcbcb01cbcbcb0000000012cbcbcbcbcbcbcb"
+    )
+    + bytes(144)
+    + bytes.fromhex(
+        "01cbcbcb000000000085950104cbcbcb0ecbcbcb000000000100000002000000030000000500000008000000"
+        "0b000000110000001200000026000000330000003e000000410000004c0000000003070c020d03000d010010"
+        "0304050500110e020100000000000000800100000000000000800f0100020000080100000000000d02010002"
+        "0000000000000d02000d020101000000000000000f01010000000801000000000081130402cbcbcb00000000"
+        "010000006b736d5f31303000"
+    )
 )
 # tileiras looks for its other parts at these paths, below the folder above its own.
 _NEEDED = {"ptxas": ["bin/ptxas"], "libnvvm": ["nvvm/lib64/libnvvm.so", "lib/libnvvm.so.4"]}
@@ -97,20 +114,24 @@ class Tileiras:
         return () if status else _versions(output)
 
     def _probed(self) -> tuple[Version, ...]:
-        """Compile an empty module in each version up to the tool's own."""
-        major, newest = _versions(self._version)[0]
+        """Compile a kernel in each version up to the tool's own."""
+        own = _versions(self._version)[0]
         accepted = []
         target = f"--gpu-name=sm_{max(self._architectures, default=0)}"
         with programs.scratch() as folder:
-            source = folder / "empty"
+            source = folder / "probe"
             command = [self._path, target, str(source), "-o", str(folder / "out")]
-            for minor in range(newest + 1):
-                source.write_bytes(_MAGIC + bytes([major, minor, 0, 0]) + _EMPTY_MODULE)
+            for version in (version for version in _PROBED_VERSIONS if version <= own):
+                source.write_bytes(_MAGIC + bytes([*version, 0, 0]) + _PROBE_KERNEL)
                 status, output = programs.run(command, {"TMPDIR": str(folder)})
                 if not status:
-                    accepted.append((major, minor))
+                    accepted.append(version)
         if not accepted:
-            raise programs.failure(command, "cannot compile an empty module of any version", output)
+            what = (
+                "cannot compile a small kernel in any bytecode version; install the ptxas and "
+                f"libnvvm of release {_spell(own)} with it, or set {_VERSIONS} to skip this check"
+            )
+            raise programs.failure(command, what, output)
         return tuple(accepted)
 
 

@@ -1,9 +1,10 @@
 import io
+import sys
 
 import pytest
 
 import identity
-from identity.errors import InputError
+from identity.errors import InputError, ToolchainError
 from tests.headers.support import tools
 
 ct = pytest.importorskip("cuda.tile")
@@ -63,10 +64,47 @@ def test_newer_bytecode_is_refused_with_both_versions(bytecode):
         build(bytecode[:9] + bytes([99]) + bytecode[10:])
 
 
-def test_the_probe_agrees_with_the_list():
-    tileiras = tools("tileiras")
-    assert tileiras._probed() == tileiras.bytecode_versions
-    assert "bytecode 13.1" in tileiras.compiler.version
+@pytest.fixture
+def old_tileiras(tmp_path, monkeypatch):
+    """Installs a tileiras with no --list-versions, which fails on kernels of the given minors."""
+    real = tools("tileiras").compiler.parts[0].path
+
+    def install(release, failing):
+        script = f"""#!{sys.executable} -S
+import subprocess, sys
+if "--version" in sys.argv:
+    sys.exit(print("Cuda compilation tools, release {release}, V{release}.0"))
+if "--list-versions" in sys.argv:
+    sys.exit(1)
+status = subprocess.call([{real!r}, *sys.argv[1:]])
+if not status and "-o" in sys.argv:
+    source, _, cubin = sys.argv[-3:]
+    if open(source, "rb").read()[9] in {failing} and b".text." in open(cubin, "rb").read():
+        sys.exit("error: failed to compile Tile IR program")
+sys.exit(status)
+"""
+        (path := tmp_path / "tileiras").write_text(script)
+        path.chmod(0o755)
+        monkeypatch.setenv("IDENTITY_TILEIRAS", str(path))
+
+    return install
+
+
+@pytest.mark.parametrize(
+    ("release", "failing", "accepted"),
+    [("13.1", [], "13.1"), ("13.2", [], "13.1, 13.2"), ("13.2", [2], "13.1")],
+)
+def test_the_probe_finds_the_versions_that_kernels_compile_in(
+    old_tileiras, release, failing, accepted
+):
+    old_tileiras(release, failing)
+    assert tools("tileiras").compiler.version == f"{release}.0 (bytecode {accepted})"
+
+
+def test_a_tileiras_that_compiles_no_kernel_is_refused_with_the_remedy(old_tileiras):
+    old_tileiras("13.2", [1, 2])
+    with pytest.raises(ToolchainError, match=r"(?s)libnvvm of release 13\.2.*failed to compile"):
+        tools("tileiras")
 
 
 def test_an_override_of_the_versions_wins(bytecode, monkeypatch):
