@@ -14,6 +14,10 @@ VARIABLES = ("CUDA_TOOLKIT_PATH", "CUDA_HOME", "CUDA_PATH")
 # One header from each package that kernels include: the runtime's, the compiler's and CCCL.
 _LANDMARKS = ("cuda_fp16.h", "crt/host_defines.h", "cub/cub.cuh")
 
+# NVIDIA has two targets for Arm: sbsa for servers, and aarch64 for Jetson. A toolkit with both is
+# taken for a server's that cross-compiles. Any other CPU's target bears its own name.
+_TARGETS = {"aarch64": ("sbsa", "aarch64")}
+
 
 class Found(NamedTuple):
     path: str
@@ -35,9 +39,10 @@ def find(
     looked = []
     for prefix, reason in toolkits():
         looked.append(f"{prefix} ({reason})")
-        for file in files:
-            if os.path.lexists(path := os.path.join(prefix, file)):
-                return Found(path, reason)
+        for base in _bases(prefix):
+            for file in files:
+                if os.path.lexists(path := os.path.join(base, file)):
+                    return Found(path, reason)
     if found := elsewhere():
         return found
     raise ToolchainError(
@@ -97,9 +102,18 @@ def toolkit_headers(tool: str, release: tuple[int, int]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(filter(None, chosen)))
 
 
+def _bases(prefix: str) -> Iterator[str]:
+    """A toolkit's folder, and then the one below its `targets` that is for this CPU, if any."""
+    yield prefix
+    machine = os.uname().machine
+    for name in _TARGETS.get(machine, (machine,)):
+        if os.path.isdir(target := os.path.join(prefix, "targets", f"{name}-linux")):
+            yield target
+            return
+
+
 def _include_folders(prefix: str) -> list[str]:
-    bases = (f"{prefix}/include", f"{prefix}/targets/{os.uname().machine}-linux/include")
-    return [folder for base in bases for folder in (base, f"{base}/cccl")]
+    return [f"{base}/{folder}" for base in _bases(prefix) for folder in ("include", "include/cccl")]
 
 
 def header_release(folder: str) -> tuple[int, int] | None:

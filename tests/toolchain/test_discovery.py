@@ -7,7 +7,7 @@ import identity
 from identity.errors import ToolchainError
 from identity.toolchain import discovery, programs
 from tests.headers.support import tools
-from tests.support import build, finish, start
+from tests.support import build, finish, start, write
 
 
 @pytest.fixture
@@ -29,6 +29,61 @@ def test_each_place_gives_way_to_the_one_before(workdir, monkeypatch, no_toolkit
         (workdir / folder / "tool").touch(0o755)
         announce()
         assert programs.find("tool", "IDENTITY_TOOL", "") == (f"{workdir}/{folder}/tool", reason)
+
+
+@pytest.fixture
+def toolkit(workdir, monkeypatch, no_toolkit):
+    """Makes the only toolkit, with the given targets, on a machine with the given CPU."""
+
+    def make(machine, targets):
+        for target in targets:
+            files = ("lib/libnvrtc.so.13", "include/cuda_fp16.h", "include/cccl/cub/cub.cuh")
+            write({f"kit/targets/{target}-linux/{file}": "" for file in files})
+        uname = os.uname_result((*os.uname()[:4], machine))
+        monkeypatch.setattr(os, "uname", lambda: uname)
+        monkeypatch.setattr(discovery, "toolkits", lambda: [(f"{workdir}/kit", "CUDA_HOME")])
+        return workdir / "kit"
+
+    return make
+
+
+def find_nvrtc():
+    return discovery.find("libnvrtc", "IDENTITY_NVRTC", ["lib/libnvrtc.so.13"], lambda: None, "")
+
+
+@pytest.mark.parametrize(
+    ("machine", "targets", "chosen"),
+    [
+        ("aarch64", ["sbsa", "x86_64"], "sbsa"),
+        ("aarch64", ["aarch64", "x86_64"], "aarch64"),
+        ("aarch64", ["aarch64", "sbsa"], "sbsa"),
+        ("x86_64", ["aarch64", "sbsa", "x86_64"], "x86_64"),
+    ],
+)
+def test_the_library_and_headers_come_from_this_cpus_target(toolkit, machine, targets, chosen):
+    kit = toolkit(machine, targets)
+    target = f"{kit}/targets/{chosen}-linux"
+    assert find_nvrtc() == (f"{target}/lib/libnvrtc.so.13", "CUDA_HOME")
+    for tool in (f"{kit}/lib/libnvrtc.so.13", find_nvrtc().path):
+        headers = discovery.toolkit_headers(tool, (13, 0))
+        assert headers == (f"{target}/include", f"{target}/include/cccl")
+
+
+@pytest.mark.parametrize(
+    ("machine", "targets"), [("x86_64", ["aarch64", "sbsa"]), ("aarch64", ["x86_64"])]
+)
+def test_another_cpus_target_is_never_used(toolkit, machine, targets):
+    kit = toolkit(machine, targets)
+    assert discovery.toolkit_headers(f"{kit}/lib/libnvrtc.so.13", (13, 0)) == ()
+    with pytest.raises(ToolchainError, match="libnvrtc was not found"):
+        find_nvrtc()
+
+
+def test_a_wheel_borrows_the_headers_of_an_arm_servers_toolkit(toolkit, workdir):
+    include = toolkit("aarch64", ["sbsa"]) / "targets/sbsa-linux/include"
+    write({include / "cuda_runtime_api.h": "#define CUDART_VERSION 13000"})
+    headers = discovery.toolkit_headers(f"{workdir}/nvidia/cu13/lib/libnvrtc.so.13", (13, 0))
+    assert headers == (str(include), f"{include}/cccl")
 
 
 def test_a_failure_lists_where_it_looked(monkeypatch, no_toolkit):
