@@ -1,6 +1,7 @@
 """Reading `IDENTITY_*` variables. They are read at each use, so a change takes effect at once."""
 
 import os
+import pwd
 import re
 from collections.abc import Callable
 from functools import partial
@@ -27,6 +28,26 @@ def text(name: str) -> str | None:
 def native(name: str) -> Callable[[], bytes | None]:
     """Reads a variable as a C library sees it, whatever `os.environ` has been replaced with."""
     return partial(_PROCESS.get, name.encode())
+
+
+def expand_home(path: str) -> str:
+    """The path with a leading ~ or ~user replaced. Raises InputError if there is no such home.
+
+    os.path.expanduser would leave the ~ in place, and it accepts an empty or relative HOME.
+    """
+    if not path.startswith("~"):
+        return path
+    user, _, rest = path[1:].partition("/")
+    home = "" if user else text("HOME") or ""
+    if not os.path.isabs(home):
+        try:
+            home = (pwd.getpwnam(user) if user else pwd.getpwuid(os.getuid())).pw_dir
+        except KeyError:
+            home = ""
+    if not os.path.isabs(home):
+        who = f"user {user}" if user else f"HOME is unset or relative, and uid {os.getuid()}"
+        raise InputError(f"{path} cannot be expanded: {who} has no home folder")
+    return os.path.join(home, rest.lstrip("/"))
 
 
 def flag(name: str) -> bool:

@@ -12,7 +12,7 @@ from identity.cache.local.directory import PrivateDirectory
 from identity.cache.local.entries import EntryType, slot
 from identity.cache.local.locks import Lock
 from identity.cache.local.lru import MemoryCache
-from identity.errors import StoreError, warn
+from identity.errors import InputError, StoreError, warn
 from identity.files import FileHashes, Stamp
 
 
@@ -35,7 +35,11 @@ class Store:
             return
         self.directory = self.problem = None
         try:
+            # A path that cannot be resolved stays as it was given, since None means "turned off".
+            self.path = os.path.abspath(settings.expand_home(self.path))
             self.directory = PrivateDirectory(self.path)
+        except InputError as error:
+            self.problem = f"{error}; set IDENTITY_CACHE_DIR to an absolute path"
         except StoreError as error:
             self.problem = str(error)
         except OSError as error:
@@ -124,11 +128,12 @@ _stores: dict[str, Store] = {}
 
 def current() -> Store:
     """The store that the environment names now. A relative path is resolved once."""
-    path = settings.text("IDENTITY_CACHE_DIR") or os.path.join(
-        settings.text("XDG_CACHE_HOME") or "~/.cache", "identity"
-    )
+    if not (path := settings.text("IDENTITY_CACHE_DIR")):
+        # The XDG specification says to ignore a relative path.
+        xdg = settings.text("XDG_CACHE_HOME")
+        path = f"{xdg}/identity" if xdg and xdg.startswith("/") else "~/.cache/identity"
     if path not in _stores:
-        _stores.setdefault(path, Store(os.path.abspath(os.path.expanduser(path))))
+        _stores.setdefault(path, Store(path))
     return _stores[path]
 
 

@@ -1,14 +1,19 @@
 """The store as a place on disk: who may touch it, and what happens when it is hurt."""
 
 import os
+import pwd
 import shutil
 import stat
 import subprocess
+from types import SimpleNamespace
 
 import pytest
+from click.testing import CliRunner
 
-from identity import IdentityWarning
+from identity import CacheMissError, IdentityWarning
 from identity.cache import envelope, get_or_build
+from identity.cache.local import store
+from identity.cli import main
 from identity.errors import InputError
 from identity.libraries import Binary
 from tests.support import build, finish, forget, start, value
@@ -123,6 +128,76 @@ def test_the_default_is_under_the_xdg_cache(tmp_path, monkeypatch):
     monkeypatch.delenv("IDENTITY_CACHE_DIR")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert (tmp_path / f"identity/{build().key}.artifact").exists()
+
+
+@pytest.fixture
+def homeless(workdir, monkeypatch):
+    """A user with no HOME and no passwd entry, as in a container that runs under any uid."""
+    for name in ("IDENTITY_CACHE_DIR", "XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    monkeypatch.setattr(store, "_stores", {})
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {},
+        {"HOME": ""},
+        {"HOME": "home"},
+        {"XDG_CACHE_HOME": "cache"},
+        {"IDENTITY_CACHE_DIR": "~/x"},
+        {"IDENTITY_CACHE_DIR": "~no-such-user/x", "HOME": "/"},
+    ],
+    ids=str,
+)
+def test_with_no_home_it_warns_once_and_caches_in_memory(homeless, monkeypatch, variables):
+    for name, text in variables.items():
+        monkeypatch.setenv(name, text)
+    with pytest.warns(IdentityWarning, match="no home folder; set IDENTITY_CACHE_DIR") as caught:
+        built = [build(f"#define V {n}") for n in (1, 2, 1)]
+    assert [(value(a), a.origin) for a in built] == [
+        (1, "compiled"),
+        (2, "compiled"),
+        (1, "memory"),
+    ]
+    assert (len(caught), os.listdir()) == (1, [])
+
+
+def test_with_no_home_what_needs_the_store_says_so(homeless, monkeypatch):
+    remedy = "no home folder; set IDENTITY_CACHE_DIR"
+    for command in (["cache", "stats"], ["audit"]):
+        result = CliRunner().invoke(main, command, catch_exceptions=False)
+        assert result.exit_code
+        assert remedy in " ".join(result.output.split())
+    monkeypatch.setenv("IDENTITY_FAIL_ON_MISS", "1")
+    with pytest.raises(CacheMissError, match=remedy):
+        build()
+    assert not os.listdir()
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({}, "passwd/.cache/identity"),
+        ({"HOME": ""}, "passwd/.cache/identity"),
+        ({"HOME": "home"}, "passwd/.cache/identity"),
+        ({"HOME": "{}/home", "XDG_CACHE_HOME": "cache"}, "home/.cache/identity"),
+        ({"HOME": "{}/home", "IDENTITY_CACHE_DIR": "~//x"}, "home/x"),
+        ({"HOME": "{}/home", "IDENTITY_CACHE_DIR": "~ada/x"}, "passwd/x"),
+        ({"IDENTITY_CACHE_DIR": "./~x"}, "~x"),
+    ],
+    ids=str,
+)
+def test_the_store_goes_to_the_first_usable_home(
+    homeless, workdir, monkeypatch, variables, expected
+):
+    entry = SimpleNamespace(pw_dir=f"{workdir}/passwd")
+    monkeypatch.setattr(pwd, "getpwuid", {os.getuid(): entry}.__getitem__)
+    monkeypatch.setattr(pwd, "getpwnam", {"ada": entry}.__getitem__)
+    for name, text in variables.items():
+        monkeypatch.setenv(name, text.format(workdir))
+    assert store.current().require().path == str(workdir / expected)
 
 
 def test_a_folder_fresh_from_mkdir_is_taken_over(store_dir):
