@@ -11,6 +11,7 @@ from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
+from identity import settings
 from identity.errors import InputError
 
 _PEM = serialization.Encoding.PEM
@@ -71,7 +72,7 @@ def _read(path: str | Path) -> bytes:
     if _KEY_AS_TEXT.search(str(path)):
         raise InputError("a key was given as text; write it to a file, and give the file's path")
     try:
-        with open(os.path.expanduser(path), "rb") as file:
+        with open(settings.expand_home(str(path)), "rb") as file:
             return file.read(_MAX_KEY_BYTES)
     except OSError as error:
         raise InputError(f"the key {path} cannot be read: {error.strerror}") from error

@@ -22,6 +22,14 @@ def test_a_private_key_is_private_and_plain_pkcs8(keys, tmp_path):
     assert base64.b64decode(body) == pkcs8 + keys[0].private_bytes_raw()
 
 
+def test_a_tilde_means_a_home_and_never_the_working_folder(keys, workdir, monkeypatch):
+    monkeypatch.setenv("HOME", str(workdir))
+    assert signing.public_key("~/key.pub") == keys[1]
+    (workdir / "~no-such-user").symlink_to(".")
+    with pytest.raises(InputError, match="user no-such-user has no home folder"):
+        signing.public_key("~no-such-user/key.pub")
+
+
 @pytest.mark.parametrize("taken", ["key", "key.pub"])
 def test_a_key_is_never_overwritten_and_no_half_pair_is_left(tmp_path, taken):
     (tmp_path / taken).write_text("precious")

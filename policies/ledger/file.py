@@ -30,7 +30,7 @@ def find(start: Path | None = None) -> Path:
     The search ends at the top of a git repository: a ledger above that is not this project's.
     """
     if chosen := settings.text("IDENTITY_LEDGER"):
-        return Path(chosen)
+        return Path(settings.expand_home(chosen))
     start = start or Path.cwd()
     for folder in (start, *start.parents):
         if os.path.exists(folder / NAME):

@@ -223,6 +223,9 @@ def test_the_nearest_ledger_is_found_unless_one_is_set(workdir, monkeypatch):
     assert ledger_file.find(below) == below / "identity-ledger.json"
     monkeypatch.setenv("IDENTITY_LEDGER", "other.json")
     assert str(ledger_file.find(below)) == "other.json"
+    monkeypatch.setenv("HOME", str(workdir))
+    monkeypatch.setenv("IDENTITY_LEDGER", "~/other.json")
+    assert ledger_file.find(below) == workdir / "other.json"
 
 
 @pytest.mark.parametrize(
