@@ -1,6 +1,7 @@
 """Reading `IDENTITY_*` variables. They are read at each use, so a change takes effect at once."""
 
 import os
+import pwd
 import re
 from collections.abc import Callable
 from functools import partial
@@ -33,6 +34,26 @@ def reader(*names: str) -> Callable[[], tuple[object, ...]]:
     """A quick way to learn whether any of these variables changed: its result then differs."""
     encoded = [name.encode() for name in names]
     return lambda: tuple(map(_PROCESS.get, encoded) if os.environ is _REAL else map(text, names))
+
+
+def expand_home(path: str) -> str:
+    """The path with a leading ~ or ~user replaced. Raises InputError if there is no such home.
+
+    os.path.expanduser would leave the ~ in place, and it accepts an empty or relative HOME.
+    """
+    if not path.startswith("~"):
+        return path
+    user, _, rest = path[1:].partition("/")
+    home = "" if user else text("HOME") or ""
+    if not os.path.isabs(home):
+        try:
+            home = (pwd.getpwnam(user) if user else pwd.getpwuid(os.getuid())).pw_dir
+        except KeyError:
+            home = ""
+    if not os.path.isabs(home):
+        who = f"user {user}" if user else f"HOME is unset or relative, and uid {os.getuid()}"
+        raise InputError(f"{path} cannot be expanded: {who} has no home folder")
+    return os.path.join(home, rest.lstrip("/"))
 
 
 def flag(name: str) -> bool:

@@ -23,7 +23,7 @@ def place(job: Job, compiler: Compiler) -> Job:
     cwd = working_directory()
     if not os.path.isdir(cwd):
         return job._replace(directory=f"/proc/{os.getpid()}/cwd", pwd=cwd)
-    if not (base := _base()):
+    if not (base := base_folder()):
         return job._replace(directory=cwd, pwd=_shell_name(cwd))
     roots, directory = job.roots, cwd
     if not _below(base, cwd) and _can_move(job, compiler, base, cwd):
@@ -43,7 +43,7 @@ def is_pinned(job: Job) -> bool:
 
 def with_relative_paths(options: tuple[str, ...]) -> tuple[str, ...]:
     """The options, with the paths that they name below the base folder made relative."""
-    if not (base := _base()) or not (cwd := working_directory()):
+    if not (base := base_folder()) or not (cwd := working_directory()):
         return options
     return replace_values(options, _PATH_FLAGS, lambda path: _relative(path, base, cwd))
 
@@ -63,10 +63,10 @@ def _shell_name(cwd: str) -> str:
     return name if is_plain and _is_same(name, cwd) else cwd
 
 
-def _base() -> str | None:
+def base_folder() -> str | None:
     if not (path := settings.text("IDENTITY_BASE_DIR")):
         return None
-    if not os.path.isabs(base := os.path.expanduser(path)):
+    if not os.path.isabs(base := settings.expand_home(path)):
         raise InputError(f"IDENTITY_BASE_DIR is {path!r}; set it to an absolute path")
     return os.path.realpath(base)
 

@@ -88,11 +88,13 @@ def _build(build: Build, variations: Collection[str]) -> str:
         return str(_call(_compile, build, environment))
     with scratch.folder() as folder:
         paths = [os.fspath(path) for path in (build["source"], *build["include_dirs"])]
-        top, base = folder / "moved", settings.text("IDENTITY_BASE_DIR")
-        directory = _mirror(Path.cwd(), top)
-        paths = [f"{top}{path}" if os.path.isabs(path) else path for path in paths]
-        if base and os.path.isabs(base):
+        directory = _mirror(Path.cwd(), folder / "moved")
+        (folder / "root").symlink_to("/")
+        top = folder / "root"
+        if base := placement.base_folder():  # The base folder moves with the checkout.
+            top = folder / "moved"
             environment["IDENTITY_BASE_DIR"] = f"{top}{base}"
+        paths = [f"{top}{path}" if os.path.isabs(path) else path for path in paths]
         moved = {**build, "source": paths[0], "include_dirs": paths[1:]}
         return str(_call(_compile, moved, environment, directory))
 
