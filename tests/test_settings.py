@@ -44,9 +44,7 @@ def test_a_switch_that_is_neither_on_nor_off_is_named(monkeypatch):
 
 
 @pytest.mark.parametrize(("real", "replaced"), [("nvvm70", ""), ("", "nvvm70")])
-def test_a_key_holds_the_variables_that_nvrtc_sees_whatever_os_environ_is(
-    real, replaced, monkeypatch
-):
+def test_nvrtc_sees_the_variables_of_its_key_whatever_os_environ_is(real, replaced, monkeypatch):
     monkeypatch.delenv("NV_NVVM_VERSION", raising=False)
     if real:
         monkeypatch.setenv("NV_NVVM_VERSION", real)
@@ -54,7 +52,9 @@ def test_a_key_holds_the_variables_that_nvrtc_sees_whatever_os_environ_is(
         import os
         from unittest import mock
         with mock.patch("os.environ", {**os.environ, "NV_NVVM_VERSION": sys.argv[1]}):
-            artifact = build(kind="cubin")
-        print(artifact.compiler.environment.get("NV_NVVM_VERSION", ""), artifact.key is not None)
+            artifact = build(arch="sm_100", kind="cubin", cache=False)
+        print(artifact.key, artifact.digest)
     """
-    assert finish(start(code, replaced)) == f"{real} True".strip()
+    mocked = finish(start(code, replaced))
+    monkeypatch.setenv("NV_NVVM_VERSION", replaced)
+    assert mocked == finish(start(code, replaced))

@@ -5,7 +5,7 @@ import re
 
 from identity import settings
 from identity.artifacts import Kind
-from identity.errors import InputError
+from identity.errors import CompileError, InputError
 from identity.files import FileHashes
 from identity.headers.manifest import Reader
 from identity.toolchain import discovery, programs, scratch, tracked_options
@@ -68,8 +68,9 @@ class Tileiras:
         self._version = programs.version_of(found.path, oldest=(13, 1))
         targets = re.findall(r"=sm_(\d+)\b", programs.output_of([found.path, "--help"], {}))
         self._architectures = tuple(sorted(set(map(int, targets))))
-        self.bytecode_versions = self._overridden() or self._listed() or self._probed()
-        version = f"{self._version} (bytecode {_spell(*self.bytecode_versions)})"
+        self._stated = self._overridden() or self._listed()
+        self.bytecode_versions = self._stated or self._probed()
+        version = f"{self._version} (bytecode {_spell(*self.bytecode_versions) or 'none'})"
         self.compiler = Compiler("tileiras", self.programs.parts, {}, version, found.reason)
 
     def architectures(self) -> tuple[int, ...]:
@@ -85,13 +86,30 @@ class Tileiras:
         if not job.source.startswith(_MAGIC) or len(job.source) < len(_MAGIC) + 4:
             raise InputError(f"{job.name} is not Tile IR bytecode, such as export_kernel writes")
         version = job.source[len(_MAGIC)], job.source[len(_MAGIC) + 1]
-        if version not in self.bytecode_versions:
-            newest = _spell(max(self.bytecode_versions))
-            raise InputError(
-                f"{job.name} is Tile IR bytecode {_spell(version)}, but tileiras {self._version} "
-                f"accepts {_spell(*self.bytecode_versions)}. Export it with "
-                f'bytecode_version="{newest}", or install a tileiras that knows it'
+        if self._stated and version not in self._stated:
+            raise InputError(self._refusal(job, version))
+        try:
+            # A version on which the probe failed is still tried, as a smaller kernel may compile.
+            return self._compile(job)
+        except CompileError as error:
+            if version in self.bytecode_versions:
+                raise
+            raise InputError(f"{self._refusal(job, version)}\n{error.log}") from None
+
+    def _refusal(self, job: Job, version: Version) -> str:
+        start = f"{job.name} is Tile IR bytecode {_spell(version)}, but tileiras {self._version}"
+        if not self.bytecode_versions:
+            return (
+                f"{start} fails on a small kernel in every version. Install the ptxas and libnvvm "
+                "of its own release with it"
             )
+        return (
+            f"{start} accepts {_spell(*self.bytecode_versions)}. Export it with "
+            f'bytecode_version="{_spell(max(self.bytecode_versions))}", or install a tileiras that '
+            "knows it"
+        )
+
+    def _compile(self, job: Job) -> Output:
         with scratch.folder() as folder:
             source, output = folder / "kernel.tilebc", folder / "kernel.cubin"
             source.write_bytes(job.source)
@@ -120,15 +138,8 @@ class Tileiras:
             command = [self._path, target, str(source), "-o", str(folder / "out")]
             for version in (version for version in _PROBED_VERSIONS if version <= own):
                 source.write_bytes(_MAGIC + bytes([*version, 0, 0]) + _PROBE_KERNEL)
-                status, output = programs.run(command, {"TMPDIR": str(folder)})
-                if not status:
+                if not programs.run(command, {"TMPDIR": str(folder)})[0]:
                     accepted.append(version)
-        if not accepted:
-            what = (
-                "cannot compile a small kernel in any bytecode version; install the ptxas and "
-                f"libnvvm of release {_spell(own)} with it, or set {_VERSIONS} to skip this check"
-            )
-            raise programs.failure(command, what, output)
         return tuple(accepted)
 
 

@@ -20,10 +20,12 @@ from identity.artifacts import Origin
 from identity.cache import envelope
 from identity.cache.artifact import from_entry, to_entry
 from identity.cache.compiling import no_compiler
+from identity.cache.compiling.logs import moved
 from identity.cache.envelope import Damaged
 from identity.cache.local import lookup
 from identity.cache.shared import container
 from identity.records import digest
+from identity.toolchain.job import Job
 from tests.support import REPO
 
 KEY = Ed25519PrivateKey.from_private_bytes(bytes(32))
@@ -97,7 +99,10 @@ def try_bundle(data):
             if artifact.inputs:
                 digest(no_compiler.portable_request(artifact))
                 no_compiler._expected(artifact)
-                lookup.confirm(artifact, artifact.inputs.request, artifact.roots)
+                request = artifact.inputs.request
+                job = Job({}, b"", artifact.name, "", request.kind, (), (), artifact.roots)
+                lookup.confirm(artifact, request, job)
+                moved(artifact, tuple(f"/new/{root}" for root in artifact.roots))
 
 
 METADATA = [to_entry(artifact).metadata for artifact in read(SAMPLE)]

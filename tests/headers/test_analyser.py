@@ -118,15 +118,12 @@ def test_a_pre_include_follows_the_working_directory_not_the_source(workdir, mon
         (CAT + "int a = sizeof(CAT(__FI, LE__));", [], True),
         ("constexpr int a = hash(__builtin_FILE());", [], True),
         ("auto a = cuda::std::source_location::current();", [], True),
-        ("", ["-lineinfo"], True),
-        ("", ["-Xptxas", "-v,-lineinfo"], True),
-        ("", ["-G"], True),
         ("#define UNUSED __FILE__", [], False),
         ("void f() { assert(0); }", [], False),
     ],
 )
-def test_code_that_can_consume_a_path_pins_the_key(source, options, expected):
-    assert analyse(source, options=options)[0] == ((), expected)
+def test_code_that_can_compute_with_a_path_is_noticed(source, options, expected):
+    assert analyse(source, options=options)[0][:2] == ((), expected)
 
 
 def test_the_size_of_a_path_is_not_served_from_another_place(workdir):

@@ -37,12 +37,12 @@ def test_cccl_in_a_folder_of_the_users_is_still_the_toolkits(compiler, workdir):
         for name in ("cub", "cuda", "nv", "thrust"):
             if os.path.isdir(f"{folder}/{name}"):
                 shutil.copytree(f"{folder}/{name}", f"bundled/{name}", dirs_exist_ok=True)
-    assert analyse(SOURCE, compiler, include_dirs=["bundled"])[0] == ((), False)
+    assert analyse(SOURCE, compiler, include_dirs=["bundled"])[0][:2] == ((), False)
 
 
 def test_a_folder_of_the_users_is_not_cccl_by_its_name_alone(workdir):
     write(workdir, {"inc/cuda/mine.h": "int a = sizeof(__FILE__);"})
-    assert analyse("#include <cuda/mine.h>", include_dirs=["inc"])[0] == ((), True)
+    assert analyse("#include <cuda/mine.h>", include_dirs=["inc"])[0][:2] == ((), True)
 
 
 def test_cute_is_analysed_without_a_finding():
@@ -51,10 +51,10 @@ def test_cute_is_analysed_without_a_finding():
     (package,) = spec.submodule_search_locations
     folders = [f"{package}/source/include"]
     analysis, reader = analyse("#include <cute/tensor.hpp>", include_dirs=folders)
-    assert analysis == ((), False)
+    assert analysis[:2] == ((), False)
     assert "1:cute/layout.hpp" in reader.manifest().files
 
 
 def test_macros_with_the_letters_of_a_clock_do_not_exhaust_the_analyser():
     macros = "#define SIZE (D * A * T * E)\n#define BK (I * M)\n#define TILE (B * K)\n"
-    assert analyse(macros + SOURCE)[0] == ((), False)
+    assert analyse(macros + SOURCE)[0][:2] == ((), False)

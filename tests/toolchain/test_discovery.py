@@ -3,7 +3,6 @@ import shutil
 
 import pytest
 
-import identity
 from identity.errors import ToolchainError
 from identity.toolchain import discovery, programs
 from tests.headers.support import tools
@@ -113,11 +112,3 @@ def test_switching_nvrtc_in_mid_process_changes_the_key(workdir):
     """
     assert finish(start(code, copy)) == "compiled True True"
     copy.unlink()
-
-
-def test_a_variable_that_changes_nvrtcs_output_is_in_the_key(monkeypatch):
-    first = build(arch="sm_100", kind="cubin")
-    monkeypatch.setenv("NV_NVVM_VERSION", "nvvm70")
-    with pytest.warns(identity.IdentityWarning, match="changed after NVRTC was loaded"):
-        assert build(arch="sm_100", kind="cubin").key is None
-    assert finish(start("print(build(arch='sm_100', kind='cubin').digest)")) != first.digest

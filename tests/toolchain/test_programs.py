@@ -34,12 +34,12 @@ def test_a_worker_forked_while_a_program_starts_does_not_hold_it_up():
 def test_a_worker_that_exits_leaves_its_parents_files_alone():
     process = start("""
         import os, threading
-        from identity.toolchain import programs
+        from identity.toolchain import scratch
 
         entered, exited = threading.Event(), threading.Event()
 
         def work():
-            with programs.scratch() as folder:
+            with scratch.folder() as folder:
                 entered.set()
                 exited.wait()
                 print(folder.exists())

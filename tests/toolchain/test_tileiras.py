@@ -4,7 +4,7 @@ import sys
 import pytest
 
 import identity
-from identity.errors import InputError, ToolchainError
+from identity.errors import InputError
 from tests.headers.support import tools
 
 ct = pytest.importorskip("cuda.tile")
@@ -101,10 +101,17 @@ def test_the_probe_finds_the_versions_that_kernels_compile_in(
     assert tools("tileiras").compiler.version == f"{release}.0 (bytecode {accepted})"
 
 
-def test_a_tileiras_that_compiles_no_kernel_is_refused_with_the_remedy(old_tileiras):
+def test_a_failure_of_a_tileiras_that_fails_the_probe_has_the_remedy(old_tileiras, bytecode):
     old_tileiras("13.2", [1, 2])
-    with pytest.raises(ToolchainError, match=r"(?s)libnvvm of release 13\.2.*failed to compile"):
-        tools("tileiras")
+    assert tools("tileiras").compiler.version == "13.2.0 (bytecode none)"
+    with pytest.raises(InputError, match=r"(?s)libnvvm of its own release.*failed to compile"):
+        build(bytecode)
+
+
+def test_a_version_that_the_probe_did_not_pass_is_still_tried(old_tileiras, bytecode):
+    old_tileiras("13.1", [])
+    tools("tileiras").bytecode_versions = ()
+    assert build(bytecode).data.startswith(b"\x7fELF")
 
 
 def test_an_override_of_the_versions_wins(bytecode, monkeypatch):
