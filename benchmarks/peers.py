@@ -14,7 +14,7 @@ def identity(folder, text, name, includes, toolkit):
     os.environ["IDENTITY_CACHE_DIR"] = folder
     from identity import compile
 
-    return lambda: compile(text, name, ARCH, include_dirs=includes).data
+    return lambda: compile(text, name, ARCH, include_dirs=includes)
 
 
 def nvrtc(folder, text, name, includes, toolkit):
@@ -95,6 +95,8 @@ def main(peer, folder, name, repeats, *includes):
 
     repeat = statistics.median(timeit.repeat(get, number=1, repeat=int(repeats)) or [0])
     answer = {"first": first - imported, "whole": first - started, "repeat": repeat, "cpu": cpu}
+    if peer == "identity":  # Its compiler runs in a worker, whose CPU time is not counted here.
+        data, answer["compiled"] = data.data, data.origin == "compiled"
     print(json.dumps(answer | {"result": hashlib.sha256(data).hexdigest()}))
 
 

@@ -65,11 +65,11 @@ def misses(scratch, source):
 
 
 def compiles_among_eight(scratch, source, peer):
-    """A process compiled if it used at least half the CPU time of a lone miss."""
+    """A process compiled if it says so, or else if it used half the CPU time of a lone miss."""
     alone = call(peer, scratch / f"alone-{peer}", source)["cpu"]
     with ThreadPoolExecutor(8) as pool:
         runs = pool.map(lambda _: call(peer, scratch / f"eight-{peer}", source), range(8))
-        return sum(run["cpu"] > alone / 2 for run in runs)
+        return sum(run.get("compiled", run["cpu"] > alone / 2) for run in runs)
 
 
 def ms(seconds):

@@ -50,7 +50,7 @@ def build(toolchain: Toolchain, job: Job, on_refusal: Callable[[], None]) -> Bui
         output = toolchain.compile(job)
 
     findings = (*_unknowns(toolchain, job, reader), *analysis.findings) or output.findings
-    paths = [*map(reader.path, reader.seen), *_own_files(toolchain)]
+    paths = [*map(reader.path, reader.seen), *_other_paths(toolchain, job)]
     findings = findings or _changed(changes.first_changed(reader))
     if not findings and clock.first_suspect(paths):
         # A header may have come and gone unseen, or someone may only be writing logs beside the
@@ -116,8 +116,11 @@ def _unknowns(toolchain: Toolchain, job: Job, reader: Reader) -> Iterator[Findin
         yield Finding("unknown-directory", message, job.name, remedy="Run from another folder.")
 
 
-def _own_files(toolchain: Toolchain) -> list[str]:
-    return [os.path.abspath(part.path) for part in toolchain.compiler.parts if part.path]
+def _other_paths(toolchain: Toolchain, job: Job) -> list[str]:
+    """The compiler's own files, and the names of the folder in which it runs."""
+    files = (os.path.abspath(part.path) for part in toolchain.compiler.parts if part.path)
+    folders = (path for path in (job.directory, job.pwd) if not path.startswith("/proc/"))
+    return [*files, *(folders if placement.is_pinned(job) else ())]
 
 
 def _changed(path: str | None) -> tuple[Finding, ...]:

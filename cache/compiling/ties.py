@@ -30,7 +30,7 @@ def location_of(
         shows = _search(output, debug_files)
         tied = [name for name in names if computes or shows(locate(name, job.roots))]
         paths = [*(locate(name, job.roots) for name in names), *job.headers, *analysis.line_names]
-        has_directory = _names_directory(debug_files, paths, job.pwd)
+        has_directory = bool(debug_files) and _names_directory(debug_files, paths, job.pwd)
         if b".debug_info" in output.ptx:  # With -G, every compile unit names both.
             tied, has_directory = [main, *tied], True
     used = {int(name.partition(":")[0]) for name in tied if _is_below_its_root(name)}
@@ -47,12 +47,14 @@ def _search(output: Output, debug_files: list[str]) -> Callable[[str], bool]:
     lists = re.findall(rb"\.[bu]8 [^=;]*= \{([\d, ]+)\}", ptx)
     strings = (bytes(int(number) & 255 for number in text.split(b",")) for text in lists)
     text = b"\0".join([output.data, *strings, *map(os.fsencode, debug_files)])
+    # Searching only these is far quicker, where there are hundreds of headers.
+    after_slashes = b"\0".join(set(re.findall(rb"/[^/\0]{1,255}", text)))
 
     def shows(path: str) -> bool:
         # The compiler may spell the folders differently, so we look only for the last part. Its
         # slash is kept, so that <tuple> is not mistaken for part of a symbol.
-        path = os.path.normpath(path)
-        return os.fsencode(path[max(path.rfind("/"), 0) :]) in text
+        _, slash, last = os.fsencode(os.path.normpath(path)).rpartition(b"/")
+        return slash + last in (after_slashes if slash else text)
 
     return shows
 

@@ -15,6 +15,8 @@ class Witness(NamedTuple):
     folders: tuple[str, ...]  # folders where a header was looked for
 
     def holds(self) -> bool:
+        if not any(self):  # This saves a tenth of a hit, for a kernel that includes nothing.
+            return True
         try:
             if tuple(map(stamp, map(os.stat, self.files))) != self.stamps:
                 return False

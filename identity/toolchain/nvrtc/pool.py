@@ -42,13 +42,11 @@ class _Worker:
             self._socket, theirs = socket.socketpair()
             with theirs:
                 theirs.setblocking(True)
-                self._replies = self._socket.makefile("rb")
-                self._printed = open(os.memfd_create("nvrtc"), "rb")  # noqa: SIM115
-                self.close = weakref.finalize(
-                    self, _close, self._replies, self._socket, self._printed
-                )
+                self._printed = os.memfd_create("nvrtc")
+                self.close = weakref.finalize(self, _close, self._socket, self._printed)
+                self.close.atexit = False  # An exit handler of the program's may still compile.
                 _all.add(self)
-                streams = theirs.fileno(), self._printed.fileno(), self._printed.fileno()
+                streams = theirs.fileno(), self._printed, self._printed
                 actions = [(os.POSIX_SPAWN_DUP2, old, new) for new, old in enumerate(streams)]
                 pid = os.posix_spawn(
                     _PYTHON, command, environment, file_actions=actions, setpgroup=0
@@ -64,9 +62,11 @@ class _Worker:
             self._socket.settimeout(timeout)
             if message:
                 self._socket.sendall(message, socket.MSG_NOSIGNAL)
-            reply: Reply = marshal.load(self._replies)
+            reply: Reply = marshal.loads(
+                self._read(int.from_bytes(self._read(worker.LENGTH_BYTES)))
+            )
         except BaseException as error:
-            printed = os.pread(self._printed.fileno(), 2000, 0).decode(errors="replace").strip()
+            printed = os.pread(self._printed, 2000, 0).decode(errors="replace").strip()
             self.close()
             if isinstance(error, TimeoutError) and timeout:
                 raise ToolchainError(f"NVRTC {confinement.stopped_after(timeout)}") from None
@@ -76,11 +76,19 @@ class _Worker:
         self.idle_since = time.monotonic()
         return reply
 
+    def _read(self, size: int) -> bytearray:
+        # A buffered file has a lock, which a forked child would find taken when it closes the file.
+        data = bytearray()
+        while len(data) < size:
+            if not (part := self._socket.recv(min(size - len(data), 1 << 20))):
+                raise EOFError
+            data += part
+        return data
 
-def _close(*files: contextlib.AbstractContextManager[object]) -> None:
-    with contextlib.ExitStack() as stack:
-        for file in files:
-            stack.push(file)
+
+def _close(connection: socket.socket, printed: int) -> None:
+    connection.close()
+    os.close(printed)
 
 
 _all: weakref.WeakSet[_Worker] = weakref.WeakSet()

@@ -15,6 +15,7 @@ import sys
 from ctypes import byref, c_char_p, c_size_t, c_void_p
 
 IDLE_SECONDS = 5  # An idle worker ends after this time, and so returns the memory that NVRTC took.
+LENGTH_BYTES = 8  # Each reply comes after its length.
 
 # source, name, headers, options, name expressions, and the outputs that are wanted
 Request = tuple[bytes, bytes, dict[bytes, bytes], list[bytes], list[bytes], list[str]]
@@ -93,12 +94,14 @@ def _serve(libraries: list[str]) -> None:
     with open(0, "rb") as requests, open(0, "wb", closefd=False) as replies:
         while True:
             os.chdir("/")  # An idle worker must not keep a volume from being unmounted.
-            marshal.dump(reply, replies)
+            data = marshal.dumps(reply)
+            replies.write(len(data).to_bytes(LENGTH_BYTES) + data)
             replies.flush()
             if not select.select([0], [], [], IDLE_SECONDS)[0]:
                 return
             directory, os.environb[b"PWD"], request = marshal.load(requests)
-            os.chdir(directory)
+            if os.path.isdir(directory):  # If it was removed just now, the caller will notice.
+                os.chdir(directory)
             reply = answer(nvrtc, request)
 
 
