@@ -111,7 +111,8 @@ def test_a_failure_of_a_tileiras_that_fails_the_probe_has_the_remedy(old_tileira
 def test_a_version_that_the_probe_did_not_pass_is_still_tried(old_tileiras, bytecode):
     old_tileiras("13.1", [])
     tools("tileiras").bytecode_versions = ()
-    assert build(bytecode).data.startswith(b"\x7fELF")
+    with pytest.warns(identity.IdentityWarning):  # The stand-in has no ptxas beside it.
+        assert build(bytecode).data.startswith(b"\x7fELF")
 
 
 def test_an_override_of_the_versions_wins(bytecode, monkeypatch):

@@ -15,8 +15,11 @@ from identity.toolchain.job import Analysis, Compiler, Job, Output
 from identity.toolchain.nvrtc.library import Library
 
 _OVERRIDE = "IDENTITY_NVRTC"
-# These variables are not documented, but each changes the output.
-VARIABLES = ("NV_NVVM_VERSION", "FINALIZER_USE_LEGACY_ELF_BUILDER", "LLVM_OVERRIDE_PRODUCER")
+VARIABLES = (
+    # These are not documented, but each changes the output.
+    *("NV_NVVM_VERSION", "FINALIZER_USE_LEGACY_ELF_BUILDER", "LLVM_OVERRIDE_PRODUCER"),
+    *("NVRTC_DISABLE_PCH", "NVRTC_PCH_HEAP_SIZE"),
+)
 _OLDEST = (12, 9)  # This is the first release with --frandom-seed and --no-cache.
 
 _choice = settings.reader(_OVERRIDE, *discovery.VARIABLES, *VARIABLES)

@@ -37,14 +37,15 @@ class _Crashed(ToolchainError):
 class _Worker:
     def __init__(self, library: Library, environment: dict[str, str]) -> None:
         """Raises OSError or ToolchainError if it does not start."""
+        self._files = contextlib.ExitStack()
         command = [_PYTHON, "-ISB", "-Xfaulthandler", worker.__file__, *library.paths()]
         with forks.delayed():
             self._socket, theirs = socket.socketpair()
             with theirs:
                 theirs.setblocking(True)
+                self._files.callback(self._socket.close)
                 self._printed = os.memfd_create("nvrtc")
-                self.close = weakref.finalize(self, _close, self._socket, self._printed)
-                self.close.atexit = False  # An exit handler of the program's may still compile.
+                self._files.callback(os.close, self._printed)
                 _all.add(self)
                 streams = theirs.fileno(), self._printed, self._printed
                 actions = [(os.POSIX_SPAWN_DUP2, old, new) for new, old in enumerate(streams)]
@@ -54,6 +55,12 @@ class _Worker:
         with contextlib.suppress(ChildProcessError):  # The program may reap all children itself.
             os.waitpid(pid, 0)
         self.exchange(b"")
+
+    def close(self) -> None:
+        """The worker ends when it sees that."""
+        self._files.close()
+
+    __del__ = close
 
     def exchange(self, message: bytes) -> Reply:
         """Raises ToolchainError if the worker crashes or outlasts the timeout, and then ends it."""
@@ -84,11 +91,6 @@ class _Worker:
                 raise EOFError
             data += part
         return data
-
-
-def _close(connection: socket.socket, printed: int) -> None:
-    connection.close()
-    os.close(printed)
 
 
 _all: weakref.WeakSet[_Worker] = weakref.WeakSet()

@@ -6,7 +6,7 @@ from identity.cache.local import lookup, store
 from identity.errors import ToolchainError
 from identity.files import FileHashes
 from tests.audit.support import codes, run
-from tests.support import KERNEL, build, forget, write
+from tests.support import KERNEL, REPO, build, forget, write
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -63,3 +63,19 @@ def test_a_rebuild_that_gives_no_answer_proves_nothing(monkeypatch):
     monkeypatch.setenv("IDENTITY_REBUILD_TIMEOUT", "0.001")
     report, _ = rebuild("k.cu", status=1)
     assert (codes(report), report["sources"][0]["reproduced"]) == (["rebuild-failed"], False)
+
+
+def test_below_the_base_folder_line_information_is_reproduced(workdir, monkeypatch):
+    write({"k.cu": "#define V 1" + KERNEL})
+    monkeypatch.setenv("IDENTITY_BASE_DIR", str(workdir))
+    report, _ = rebuild(workdir / "k.cu", "--option=-lineinfo", status=0)
+    assert report["sources"][0]["reproduced"]
+
+
+def test_a_header_that_nvrtc_reads_and_the_analyser_overlooks_is_an_error(workdir, monkeypatch):
+    if toolchain.select("nvrtc", FileHashes()).library.release < (13, 0):
+        pytest.skip("this NVRTC does not list what it read")
+    fault = "from identity.headers.analyser import Analyser\nAnalyser.run = lambda *_, **__: None"
+    write({"k.cu": '#include "v.h"' + KERNEL, "v.h": "#define V 1", "site/sitecustomize.py": fault})
+    monkeypatch.setenv("PYTHONPATH", f"{workdir}/site:{REPO}")
+    assert codes(rebuild("k.cu", status=1)[0]) == ["manifest-incomplete"]

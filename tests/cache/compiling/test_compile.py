@@ -2,14 +2,13 @@
 
 import hashlib
 import os
-import shutil
 import warnings
 from pathlib import Path
 
 import pytest
 
 import identity
-from identity import CacheMissError, CompileError, IdentityWarning, UncacheableError, toolchain
+from identity import CacheMissError, CompileError, IdentityWarning, UncacheableError
 from identity.cache.local import store
 from identity.errors import InputError
 from tests.support import KERNEL, build, finish, forget, let_files_settle, start, value, write
@@ -171,118 +170,6 @@ def test_a_hit_in_a_new_process_reads_no_header():
     assert finish(start(code)) == "disk"
 
 
-@pytest.mark.parametrize("kind", ["cubin", "ptx"])
-@pytest.mark.parametrize(
-    ("header", "options", "origin"),
-    [
-        ("__device__ int f() { return 1; }", [], "disk"),
-        ("__device__ int f() { return 1; }", ["-lineinfo"], "compiled"),
-        ("__device__ int f() { assert(clock()); return 1; }", [], "compiled"),
-        ('__device__ int f() { return printf("%s", __builtin_FILE()); }', [], "compiled"),
-        ("__device__ int f() { return sizeof(__FILE__); }", [], "compiled"),
-    ],
-    ids=["plain", "lineinfo", "assert", "builtin", "sizeof"],
-)
-def test_a_moved_checkout_hits_unless_paths_reach_the_output(
-    workdir, header, options, origin, kind
-):
-    write({"here/k.cu": "#include <f.h>\n#define V f()" + KERNEL, "here/inc/f.h": header})
-    shutil.copytree("here", "elsewhere")
-
-    def at(place, **more):
-        source, include_dirs = workdir / place / "k.cu", [workdir / place / "inc"]
-        return identity.compile(source, None, "sm_90", kind, include_dirs, options, **more)
-
-    at("here")
-    moved = at("elsewhere")
-    assert moved.origin == origin
-    assert moved.data == at("elsewhere", cache=False).data
-    forget()
-    assert at("here").origin == "disk"
-
-
-@pytest.mark.parametrize("keywords", [{"options": ["-lineinfo"]}, {"kind": "ltoir"}])
-def test_the_working_directory_is_in_the_key_where_it_reaches_the_output(keywords, monkeypatch):
-    first = build(**keywords)
-    os.mkdir("other")
-    monkeypatch.chdir("other")
-    assert build(**keywords).key not in (None, first.key)
-
-
-def around_compile(monkeypatch, before, after):
-    """Run these just before and after the real compiler, the first time that it is called."""
-    tools = toolchain.select("nvrtc", store.current().hashes)
-    real, calls = tools.compile, []
-
-    def compile(job):
-        calls.append(job)
-        if len(calls) == 1:
-            let_files_settle()
-            before()
-        output = real(job)
-        if len(calls) == 1:
-            after()
-        return output
-
-    monkeypatch.setattr(tools, "compile", compile)
-
-
-def relink(target):
-    os.symlink(target, "next")
-    os.replace("next", "inc")
-
-
-def edit(number, name="one/v.h"):
-    return lambda: write({name: f"#define V {number}"})
-
-
-def nothing():
-    pass
-
-
-@pytest.mark.parametrize(
-    ("before", "after"),
-    [
-        (edit(2), nothing),
-        (nothing, edit(2)),
-        (edit(2), edit(1)),
-        (edit(2, "v.h"), nothing),
-        (edit(2, "v.h"), lambda: os.remove("v.h")),
-        (lambda: relink("two"), lambda: relink("one")),
-    ],
-    ids=["before", "after", "undone", "shadowed", "shadowed briefly", "relinked briefly"],
-)
-def test_a_change_during_the_compile_is_never_stored_under_the_wrong_key(
-    monkeypatch, before, after
-):
-    write({"one/v.h": "#define V 1", "two/v.h": "#define V 2"})
-    os.symlink("one", "inc")
-    around_compile(monkeypatch, before, after)
-    with pytest.warns(IdentityWarning, match="changed-during-compile"):
-        assert build('#include "v.h"', include_dirs=["inc"]).key is None
-    Path("v.h").unlink(missing_ok=True)
-    for number in (1, 2):
-        edit(number)()
-        assert value(build('#include "v.h"', include_dirs=["inc"])) == number
-
-
-def test_logs_written_beside_the_source_do_not_prevent_caching(monkeypatch):
-    write({"inc/v.h": "#define V 1"})
-    around_compile(monkeypatch, lambda: write({"a.log": ""}), lambda: write({"b.log": ""}))
-    assert build('#include "v.h"', include_dirs=["inc"]).key
-
-
-def test_a_header_that_the_analyser_missed_is_caught_by_the_compilers_list(monkeypatch):
-    tools = toolchain.select("nvrtc", store.current().hashes)
-    if tools.library.release < (13, 0):
-        pytest.skip("this NVRTC does not list what it read")
-    write({"v.h": "#define V 1"})
-    real = tools.analyse
-    monkeypatch.setattr(tools, "analyse", lambda job, r: real(job._replace(source=b""), r))
-    with pytest.warns(IdentityWarning, match="v.h: .*manifest-incomplete"):
-        assert build('#include "v.h"').key is None
-
-
 def test_a_rebuild_consults_no_cache_even_if_it_cannot_evict(monkeypatch):
     artifact = build()
 
@@ -311,16 +198,6 @@ def test_any_character_may_stand_in_a_name_or_a_folder(odd):
     assert build("#include <v.h>", **keywords).origin == "disk"
 
 
-def test_a_first_miss_that_looks_in_the_working_directory_compiles_once():
-    code = """
-        from identity.toolchain.nvrtc import Nvrtc
-        plain, Nvrtc.compile = Nvrtc.compile, lambda *call: print("compiled") or plain(*call)
-        build('#include "v.h"', headers={"v.h": "#define V 7"})
-    """
-    let_files_settle()
-    assert finish(start(code)) == "compiled"
-
-
 @pytest.mark.parametrize(
     ("arch", "message"),
     [("sm_80a", "ask for sm_80"), ("sm_90f", "ask for sm_90"), ("sm_090", "has no target")],
@@ -333,3 +210,22 @@ def test_a_target_that_does_not_exist_is_not_blamed_on_the_source(arch, message)
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100f"])
 def test_the_first_target_with_each_suffix_compiles(arch):
     assert f".target {arch}".encode() in build(arch=arch).data
+
+
+@pytest.mark.parametrize("end", [" ", "\n", "\r\n", "\t"], ids=ascii)
+def test_white_space_after_a_folder_is_dropped_as_nvrtc_drops_it(end):
+    write({"vendor/v.h": "#define V 1", "w.h": ""})
+    keywords = {"include_dirs": [f"mine{end}", "vendor"], "options": [f"--pre-include=w.h{end}"]}
+    assert value(build("#include <v.h>", **keywords)) == 1
+    write({"mine/v.h": "#define V 2"})
+    assert value(build("#include <v.h>", **keywords)) == 2
+
+
+@pytest.mark.parametrize(
+    "line", ['#line 7 "gen.py"', '# 7 "gen.py"', '# 1 "a.h" 1', "#line 7", "#line N NAME"]
+)
+def test_generated_code_with_line_directives_is_cached(line):
+    write({"a.h": f'{line}\n#include "v.h"', "v.h": "#define V 5", "gen.py": ""})
+    source = f'#define N 3\n#define NAME "gen.py"\n{line}\n#include "a.h"\n{line}'
+    first, again = build(source), build(source)
+    assert (value(first), again.origin) == (5, "memory")

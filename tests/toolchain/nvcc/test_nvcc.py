@@ -229,3 +229,41 @@ def test_a_miss_under_another_compiler_blames_no_header(monkeypatch):
     monkeypatch.setenv("IDENTITY_FAIL_ON_MISS", "1")
     with pytest.raises(identity.CacheMissError, match=r"compiler nvcc -> nvrtc$"):
         build('#include "v.h"')
+
+
+@pytest.mark.parametrize(
+    ("wrapped", "variable"), [("host compiler", "NVCC_CCBIN"), ("nvcc", "IDENTITY_NVCC")]
+)
+def test_the_flags_that_a_wrapper_reads_from_a_file_are_in_the_key(
+    wrapped, variable, nvcc, workdir, monkeypatch
+):
+    wrapper = workdir / ("g++" if variable == "NVCC_CCBIN" else "nvcc")
+    wrapper.write_text(f'#!/bin/sh\nexec {path_of(nvcc, wrapped)} $(cat {workdir}/flags) "$@"\n')
+    wrapper.chmod(0o755)
+    monkeypatch.setenv(variable, str(wrapper))
+    results = []
+    for edit in (
+        {"flags": "-DW=10 -include v.h", "v.h": "#define V W + 1"},
+        {"flags": "-DW=20 -include v.h"},
+        {"v.h": "#define V W + 2"},
+        {},
+    ):
+        write(workdir, edit)
+        artifact = build("", compiler="nvcc")
+        results.append((value(artifact), artifact.origin))
+    assert results == [(11, "compiled"), (21, "compiled"), (22, "compiled"), (22, "memory")]
+
+
+def test_an_include_option_is_a_list(workdir):
+    write(workdir, {"b/v.h": "#define V 2"})
+    assert value(build("#include <v.h>", compiler="nvcc", options=["-Ia,b"])) == 2
+
+
+def test_a_header_that_the_analyser_missed_is_caught_by_the_compilers_list(workdir, monkeypatch):
+    write(workdir, {"v.h": "#define V 1"})
+    real = analysis.analyse
+    monkeypatch.setattr(
+        analysis, "analyse", lambda a, b, job, *rest: real(a, b, job._replace(source=b""), *rest)
+    )
+    with pytest.warns(identity.IdentityWarning, match="v.h: .*manifest-incomplete"):
+        assert build('#include "v.h"', compiler="nvcc").key is None
