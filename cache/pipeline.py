@@ -49,12 +49,15 @@ def obtain(
 def _remote(store: Store) -> "Remote | None":
     if store.path is None or not settings.text("IDENTITY_REMOTE"):
         return None
+    with forks.delayed():
+        import logging  # noqa: F401 (the remote's clients use it, and `forks` must know beforehand)
     # This import is slow, as it brings in cryptography and fsspec.
     with forks.delayed():
         from identity.cache.shared import remote
 
     try:
-        return remote.current()
+        with forks.delayed():  # This imports the storage client, and contacts nothing yet.
+            return remote.current()
     except InputError as error:
         warn(str(error), once=str(error))
         return None

@@ -86,6 +86,11 @@ class IdentityWarning(UserWarning):
     """Work went on, but slower or with less protection than it should have."""
 
 
+def is_the_callers(error: Exception) -> bool:
+    """Whether no system call raised this OSError, as when a signal handler raises TimeoutError."""
+    return isinstance(error, OSError) and error.errno is None
+
+
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _warned: set[Hashable] = set()
 

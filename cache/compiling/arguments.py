@@ -51,18 +51,19 @@ def make_job(
     searched = (*_texts(include_dirs, "include_dirs"), *folders)
     if searched:
         searched = _as_read_by(toolchain.compiler.name, searched, len(searched) - len(folders))
-    return Job(
+    job = Job(
         source=source,
         name=name,
         arch=arch,
         kind=kind,
-        options=options and placement.with_relative_paths(options),
+        options=options,
         headers={key: _clean(headers[key], key) for key in _texts(headers, "headers")}
         if headers
         else {},
         names=_texts(names, "names"),
         roots=(folder, *searched, *toolchain.include_dirs),
     )
+    return placement.with_relative_options(job) if options else job
 
 
 _KINDS = {kind.value: kind for kind in Kind}

@@ -109,7 +109,7 @@ def _unknowns(toolchain: Toolchain, job: Job, reader: Reader) -> Iterator[Findin
         if part.sha256 is None:
             message = f"{part.name} was deleted or replaced after it was loaded, or is unreadable"
             yield Finding("unknown-compiler", message, part.path, remedy="Restart the process.")
-    if not placement.is_pinned(job) and not all(
+    if not job.directory and not all(
         os.path.isabs(locate(name, job.roots)) for name in reader.seen
     ):
         message = "headers are looked for in the working directory, and no path leads to that"
@@ -119,8 +119,8 @@ def _unknowns(toolchain: Toolchain, job: Job, reader: Reader) -> Iterator[Findin
 def _other_paths(toolchain: Toolchain, job: Job) -> list[str]:
     """The compiler's own files, and the names of the folder in which it runs."""
     files = (os.path.abspath(part.path) for part in toolchain.compiler.parts if part.path)
-    folders = (path for path in (job.directory, job.pwd) if not path.startswith("/proc/"))
-    return [*files, *(folders if placement.is_pinned(job) else ())]
+    folders = {job.directory, job.pwd} - {placement.NEUTRAL_NAME} if job.directory else ()
+    return [*files, *folders]
 
 
 def _changed(path: str | None) -> tuple[Finding, ...]:

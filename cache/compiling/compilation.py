@@ -112,7 +112,7 @@ class Compilation:
         if not inputs.is_in_place(self.job):
             return None
         if not (held.witness and held.witness.holds()):
-            reader = Reader(self.job.roots)
+            reader = Reader(self.job.roots, self.job.directory)
             if not reader.confirms(inputs.manifest):
                 return None
             self._hold(held.artifact, witness(reader))

@@ -28,7 +28,15 @@ def location_of(
         # Code can compute with a path, and leave a length or a hash where no path is to be seen.
         computes = analysis.uses_paths and pathless != output.ptx
         shows = _search(output, debug_files)
-        tied = [name for name in names if computes or shows(locate(name, job.roots))]
+        # A hit's log is given this checkout's paths, which would be wrong for a name from #line.
+        fixed = {os.path.normpath(path) for path in analysis.line_names if path in output.log}
+        tied = [
+            name
+            for name in names
+            if computes
+            or shows(path := locate(name, job.roots))
+            or (fixed and os.path.normpath(path) in fixed)
+        ]
         paths = [*(locate(name, job.roots) for name in names), *job.headers, *analysis.line_names]
         has_directory = bool(debug_files) and _names_directory(debug_files, paths, job.pwd)
         if b".debug_info" in output.ptx:  # With -G, every compile unit names both.

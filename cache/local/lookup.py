@@ -43,7 +43,7 @@ def confirm(artifact: Artifact, request: Request, job: Job) -> Reader | None:
     manifest, location = artifact.inputs.manifest, artifact.inputs.location
     if digest(CompileKey(request, manifest, location)) != artifact.key:
         return None
-    reader = Reader(job.roots)
+    reader = Reader(job.roots, job.directory)
     return reader if artifact.inputs.is_in_place(job) and reader.confirms(manifest) else None
 
 

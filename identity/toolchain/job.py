@@ -35,7 +35,7 @@ class Job(NamedTuple):
     names: tuple[str, ...]  # C++ name expressions
     roots: tuple[str, ...]  # the source's folder ("" is the working one), then the include path
     seed: int = 0  # for the names that the compiler would otherwise draw at random
-    directory: str = ""  # where the compiler runs, and relative paths start; see placement.py
+    directory: str = ""  # where the compiler runs; if empty, wherever this process is then
     pwd: str = ""  # the name by which the compiler knows that folder
     hide_paths: bool = False  # compile with a value for __FILE__ that no constant can depend on
 
@@ -92,8 +92,10 @@ class Toolchain(Protocol):
 # With `hide_paths`, HIDDEN_PATH stands for a path. It joins other literals as a path would, but it
 # has no size and no content at compile time. Code that needs either fails to compile, and device
 # code that uses it calls a function that the real output lacks.
-HIDDEN_PATH = '""_identity_path'
+# A macro can still turn it into text. It is longer than paths are, so that such a use shows too.
+_SUFFIX = "_identity_path" + "x" * 300
+HIDDEN_PATH = f'""{_SUFFIX}'
 HIDDEN_PATH_DECLARATION = (
     b'extern "C++" __attribute__((host)) __attribute__((device)) '
-    b'const char (&operator""_identity_path(const char*, decltype(sizeof 0)))[];\n'
+    b"const char (&operator %s(const char*, decltype(sizeof 0)))[];\n" % HIDDEN_PATH.encode()
 )

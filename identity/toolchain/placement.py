@@ -7,22 +7,22 @@ the compiler. Paths below IDENTITY_BASE_DIR become relative, which hides the che
 import os
 from itertools import accumulate, takewhile
 
-from identity import settings
+from identity import forks, settings
 from identity.errors import InputError
 from identity.toolchain.job import Compiler, Job
 from identity.toolchain.options import PRE_INCLUDE, SYSTEM_INCLUDE, replace_values, take
 
 # Compilers make relative paths absolute with $PWD, if it leads to the working directory. This name
 # does so everywhere.
-_NEUTRAL = "/proc/self/cwd"
+NEUTRAL_NAME = "/proc/self/cwd"
 _PATH_FLAGS = (*PRE_INCLUDE, *SYSTEM_INCLUDE)
 
 
 def place(job: Job, compiler: Compiler) -> Job:
     """The job as the compiler is to get it. Each root leads to the same folder as before."""
-    cwd = working_directory()
-    if not os.path.isdir(cwd):
-        return job._replace(directory=f"/proc/{os.getpid()}/cwd", pwd=cwd)
+    cwd = job.directory or working_directory()
+    if not os.access(cwd, os.X_OK):  # It was removed, or we may not enter it by its path.
+        return job._replace(directory="", pwd=cwd)
     if not (base := base_folder()):
         return job._replace(directory=cwd, pwd=_shell_name(cwd))
     roots, directory = job.roots, cwd
@@ -32,20 +32,23 @@ def place(job: Job, compiler: Compiler) -> Job:
     return job._replace(
         roots=("" if source == "." else source, *others),
         directory=directory,
-        pwd=_NEUTRAL if _below(base, directory) else _shell_name(cwd),
+        pwd=NEUTRAL_NAME if _below(base, directory) else _shell_name(cwd),
     )
 
 
-def is_pinned(job: Job) -> bool:
-    """False if the working directory has no path that leads to it, as when it was removed."""
-    return not job.directory.startswith("/proc/")
+def with_relative_options(job: Job) -> Job:
+    """The job, with the paths that its options name below the base folder made relative.
 
-
-def with_relative_paths(options: tuple[str, ...]) -> tuple[str, ...]:
-    """The options, with the paths that they name below the base folder made relative."""
+    Options are text in the key, so this comes before any lookup. It settles the working directory.
+    """
     if not (base := base_folder()) or not (cwd := working_directory()):
-        return options
-    return replace_values(options, _PATH_FLAGS, lambda path: _relative(path, base, cwd))
+        return job
+
+    def respell(path: str) -> str:
+        return path if path in job.headers else _relative(path, base, cwd)
+
+    options = replace_values(job.options, _PATH_FLAGS, respell)
+    return job if options == job.options else job._replace(options=options, directory=cwd)
 
 
 def working_directory() -> str:
@@ -72,9 +75,14 @@ def base_folder() -> str | None:
 
 
 def _can_move(job: Job, compiler: Compiler, base: str, cwd: str) -> bool:
-    """Whether the source is in the base folder, and only its roots refer to the working one."""
-    refers = job.headers or compiler.environment or take(job.options, *_PATH_FLAGS)[0]
-    return not refers and bool(_below(base, os.path.join(cwd, job.roots[0])))
+    """Whether the source is in the base folder, and only its roots can refer to the working one."""
+    with forks.delayed():
+        from identity.toolchain.tracked_options import NVCC, NVRTC, untracked
+    has_wrapper = any(part.path is None for part in compiler.parts)
+    options = take(job.options, *_PATH_FLAGS)[0] or untracked(job.options, NVCC | NVRTC, "")
+    if job.headers or compiler.environment or has_wrapper or options:
+        return False
+    return bool(_below(base, os.path.join(cwd, job.roots[0])))
 
 
 def _below(base: str, path: str) -> str | None:

@@ -106,7 +106,7 @@ def run(
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 env=confinement.environment(variables),
-                cwd=directory if os.path.isdir(directory) else None,
+                cwd=directory if os.access(directory, os.X_OK) else None,
                 # With a group of its own, the programs that it starts can be ended with it.
                 process_group=0,
             )

@@ -5,6 +5,7 @@ be seen from another machine, so the folder's name says which machine made it.
 """
 
 import contextlib
+import errno
 import fcntl
 import os
 import re
@@ -16,7 +17,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from identity import settings
-from identity.errors import ToolchainError
+from identity.errors import ToolchainError, is_the_callers
+from identity.toolchain.placement import working_directory
 
 # nvcc pastes paths into shell commands, and quotes them badly.
 UNSAFE_IN_PATH = re.compile(r"""[$`\n"'\\,]""")
@@ -37,6 +39,8 @@ def folder() -> Iterator[Path]:
             shutil.rmtree(path, ignore_errors=True)
             os.close(descriptor)
     except OSError as error:
+        if is_the_callers(error):
+            raise
         raise ToolchainError(f"a temporary file cannot be written; see TMPDIR: {error}") from error
 
 
@@ -80,7 +84,7 @@ def _locked_folder() -> tuple[Path, int]:
 
 
 def _make(label: str) -> Path:
-    failure = OSError("there is no temporary folder")
+    failure = OSError(errno.ENOENT, "there is no temporary folder")
     for parent in _parents():
         path = Path(parent, f"identity-{label}-{os.urandom(8).hex()}")
         try:
@@ -94,8 +98,9 @@ def _make(label: str) -> Path:
 def _parents() -> list[str]:
     """The usable temporary folders, best first. tempfile's one choice can vanish later."""
     chosen = getattr(sys.modules.get("tempfile"), "tempdir", None), settings.text("TMPDIR")
-    usable = (path for path in (*chosen, *_USUAL) if path and os.access(path, os.W_OK))
-    return [path for path in map(os.path.abspath, usable) if not UNSAFE_IN_PATH.search(path)]
+    paths = (os.path.join(working_directory(), path) for path in (*chosen, *_USUAL) if path)
+    usable = (path for path in paths if os.path.isabs(path) and os.access(path, os.W_OK))
+    return [path for path in map(os.path.realpath, usable) if not UNSAFE_IN_PATH.search(path)]
 
 
 def _open(path: str | Path) -> int:

@@ -16,6 +16,7 @@ from identity.toolchain import confinement, discovery, programs, scratch
 from identity.toolchain.job import Analysis, Compiler, Job, Output
 from identity.toolchain.nvcc import host as host_compiler
 from identity.toolchain.nvcc.commands import FLAG_VARIABLES, command_line, is_in_place, plan
+from identity.toolchain.options import has
 
 _OVERRIDE = "IDENTITY_NVCC"
 VARIABLES = (
@@ -77,7 +78,7 @@ class Nvcc:
         if is_indirect:
             wrappers["host compiler's flags"] = lambda: shlex.join(ask_host().command)
         # GCC would name a system header by its real path, and so make links part of the output.
-        self._flags = ["-Xcompiler=-fno-canonical-system-headers"] if proper else []
+        self._host_flags = ["-Xcompiler=-fno-canonical-system-headers"] if proper else []
         self.programs = programs.Programs(files, hashes, wrappers)
         self.compiler = Compiler("nvcc", self.programs.parts, keyed, version, found.reason)
         flags = shlex.split(" ".join(variables.get(n, "") for n in ("INCLUDES", "SYSTEM_INCLUDES")))
@@ -112,12 +113,13 @@ class Nvcc:
         So where the job has those folders as relative paths, nvcc is run by a relative path too.
         """
         home = os.path.dirname(self._path)
+        flags = [] if has(job.options, "ccbin", "compiler-bindir") else self._host_flags
         if self._is_wrapped or not self.include_dirs or not self.include_dirs[0].startswith(home):
-            return [self._path, *self._flags]
+            return [self._path, *flags]
         spelled = job.roots[-len(self.include_dirs)]
         folder = spelled.removesuffix(self.include_dirs[0].removeprefix(home))
         moved = os.path.join(folder, os.path.basename(self._path)) if folder != spelled else None
-        return [moved or self._path, *self._flags]
+        return [moved or self._path, *flags]
 
     def _steps(self) -> str:
         """What nvcc would run for a sample job, without the names of its temporary files."""

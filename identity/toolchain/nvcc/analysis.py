@@ -27,6 +27,7 @@ from identity.toolchain.options import SYSTEM_INCLUDE, take
 
 # A wrapper can add these, and with them the preprocessor reads other files, or in another way.
 _NOT_FOLLOWED = re.compile(r"@|-I-$|-remap|-traditional|-fplugin|-fpreprocessed|-fdirectives-only")
+_OPTIONS_FILE = re.compile(r"(?<!\S)--?(optf|options-file)\b")
 
 
 def analyse(
@@ -72,7 +73,12 @@ def _run(
     analysers = []
     with scratch.folder() as folder:
         whole = command_line(start, job, toolkit_roots, folder, in_place=in_place)
-        for command in plan(whole, environment, job.directory).preprocessing:
+        _, steps, preprocessing = plan(whole, environment, job.directory)
+        if match := _OPTIONS_FILE.search("\n".join(steps)):
+            raise Refusal(
+                f"nvcc passes {match[0]} on, whose file is not tracked", "untracked-option"
+            )
+        for command in preprocessing:
             forced, cc1plus = _preprocessor(command, environment, job.directory)
             run = partial(_ask, cc1plus, environment, job.directory)
             report = run("-v", os.devnull)

@@ -33,7 +33,7 @@ class Plan(NamedTuple):
 def command_line(
     start: Sequence[str], job: Job, toolkit_roots: int, folder: Path, *, in_place: bool
 ) -> list[str]:
-    """The words after `start`. What they need of the job's texts is written into `folder`."""
+    """The command line. What it needs of the job's texts is written into `folder`."""
     source = os.path.join(job.roots[0], job.name)
     users = job.roots[1 : len(job.roots) - toolkit_roots]
     _refuse_shell_syntax([source, str(folder), *users, *job.headers], job.options)

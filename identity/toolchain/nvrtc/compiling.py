@@ -97,7 +97,7 @@ def _without_paths(library: Library, job: Job) -> Job:
     if not (markers := markers[last + 1 :]):
         raise CompileError("NVRTC did not preprocess the source")
     text = text[markers[0].start() :].partition(b'\n#pragma nv_hdrstop\n#line 1 "__nv_name_map')[0]
-    paths = b"|".join(map(re.escape, {marker[1] for marker in markers}))
+    paths = b"|".join(map(re.escape, {marker[1] for marker in markers if marker[1]}))
     text = re.sub(
         rb'(?m)^(#line .*)|"(?:%s)"' % paths, lambda m: m[1] or HIDDEN_PATH.encode(), text
     )

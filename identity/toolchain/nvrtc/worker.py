@@ -2,8 +2,8 @@
 
     python -I -S worker.py LIBRARY...
 
-Its standard input is a socket. It sends None once the libraries are loaded, and then answers each
-request with a reply, as marshalled values. To start quickly, it imports nothing of ours.
+Its standard input is a socket. It sends its pid once the libraries are loaded, and then answers
+each request with a reply, as marshalled values. It imports nothing of ours, for speed.
 """
 
 import _thread
@@ -16,6 +16,7 @@ from ctypes import byref, c_char_p, c_size_t, c_void_p
 
 IDLE_SECONDS = 5  # An idle worker ends after this time, and so returns the memory that NVRTC took.
 LENGTH_BYTES = 8  # Each reply comes after its length.
+_MFD_CLOEXEC = 1
 
 # source, name, headers, options, name expressions, and the outputs that are wanted
 Request = tuple[bytes, bytes, dict[bytes, bytes], list[bytes], list[bytes], list[str]]
@@ -29,7 +30,7 @@ def answer(nvrtc: ctypes.CDLL, request: Request) -> Reply:
     source, name, headers, options, names, wanted = request
     if wanted == [PREPROCESSED]:
         # The front end writes only to a regular file, and this one needs no temporary folder.
-        with open(os.memfd_create("preprocessed"), "rb") as file:
+        with open(memory_file(), "rb") as file:
             to_file = b"-Xcudafe=--output=/proc/self/fd/%d" % file.fileno()
             status, log, _, _ = answer(nvrtc, (source, name, headers, [*options, to_file], [], []))
             return status, log, [file.read()], []
@@ -53,6 +54,14 @@ def answer(nvrtc: ctypes.CDLL, request: Request) -> Reply:
         return failed.args[0], b"", [], []
     finally:
         nvrtc.nvrtcDestroyProgram(byref(program))
+
+
+def memory_file() -> int:
+    """os.memfd_create is missing from Pythons that were built for an old glibc, such as conda's."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"nvrtc", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 class _Failed(Exception):
@@ -90,7 +99,7 @@ def _serve(libraries: list[str]) -> None:
         return
     _thread.start_new_thread(_exit_when_the_caller_hangs_up, ())
     *_, nvrtc = map(ctypes.CDLL, libraries)
-    reply = None
+    reply: int | Reply = os.getpid()
     with open(0, "rb") as requests, open(0, "wb", closefd=False) as replies:
         while True:
             os.chdir("/")  # An idle worker must not keep a volume from being unmounted.
@@ -100,7 +109,8 @@ def _serve(libraries: list[str]) -> None:
             if not select.select([0], [], [], IDLE_SECONDS)[0]:
                 return
             directory, os.environb[b"PWD"], request = marshal.load(requests)
-            if os.path.isdir(directory):  # If it was removed just now, the caller will notice.
+            # The caller stores no result that depends on a folder which cannot be entered.
+            if os.access(directory, os.X_OK):
                 os.chdir(directory)
             reply = answer(nvrtc, request)
 
@@ -108,7 +118,7 @@ def _serve(libraries: list[str]) -> None:
 def _exit_when_the_caller_hangs_up() -> None:
     """This ends a compile whose caller was interrupted or killed."""
     poll = select.poll()
-    poll.register(0, select.POLLRDHUP)
+    poll.register(0, 0)  # A hang-up is reported without being asked for.
     poll.poll()
     os._exit(0)
 

@@ -185,3 +185,18 @@ def test_a_removed_working_directory_does_no_harm_to_absolute_paths(workdir):
     assert at(workdir / "here").key
     with pytest.warns(identity.IdentityWarning, match="unknown-directory"):
         assert build('#include "f.h"\n#define V f()', include_dirs=[workdir / "here/inc"]).data
+
+
+def test_the_compiler_stays_where_an_option_may_name_a_relative_path(workdir, monkeypatch):
+    checkouts(PLAIN)
+    write({"mine/w.h": "#define W 1", "here/mine/w.h": "#error from the base folder"})
+    write({"here/inc/f.h": f"#include <w.h>\n{PLAIN}"})
+    monkeypatch.setenv("IDENTITY_BASE_DIR", str(workdir / "here"))
+    with pytest.warns(identity.IdentityWarning, match="untracked-option"):
+        assert at("here", **nvcc(options=["-Xcompiler=-Imine"])).data
+
+
+def test_a_warning_keeps_the_name_that_a_line_directive_gave(workdir):
+    checkouts(f'#line 1 "{workdir}/here/k.cu"\n#warning old\n{PLAIN}')
+    at("here")
+    assert f"{workdir}/here/k.cu(1)" in at("else/where").log

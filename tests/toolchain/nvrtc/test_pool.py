@@ -1,7 +1,9 @@
 """NVRTC runs apart from the caller's process, and neither can harm the other."""
 
 import os
+import socket
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -114,7 +116,8 @@ def test_a_worker_ends_with_a_caller_that_is_killed(workdir):
 def test_an_idle_worker_that_has_ended_is_replaced():
     build()
     for idle in pool._idle:
-        idle._socket.shutdown(2)
+        with socket.socket(fileno=os.dup(idle._socket)) as connection:
+            connection.shutdown(socket.SHUT_RDWR)
     assert value(build("#define V 2")) == 2
 
 
@@ -153,3 +156,47 @@ def test_a_library_that_was_replaced_is_not_run_under_the_old_key(monkeypatch, n
     with pytest.warns(IdentityWarning, match="replaced after it was loaded"):
         assert build().key is None
     assert os.listdir() == []
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        "os.closerange(3, 1000); files = [open(f'{n}.log', 'w') for n in range(20)]",
+        "[os.dup2(os.open(os.devnull, os.O_RDWR), number) for number in range(3)]",
+    ],
+    ids=["closes all", "redirects"],
+)
+def test_a_program_that_becomes_a_daemon_keeps_its_descriptors_and_compiles(between):
+    code = f"""
+        import os
+        for number in range(3):
+            os.close(number)
+        build(cache=False)
+        {between}
+        Path("result").write_text(str(value(build("#define V 2", cache=False))))
+        assert not any(path.stat().st_size for path in Path().glob("*.log"))
+        os._exit(0)
+    """
+    finish(start(code))
+    assert Path("result").read_text() == "2"
+
+
+def test_a_timeout_of_the_callers_own_reaches_the_caller():
+    code = """
+        import signal
+        def give_up(*_):
+            raise TimeoutError("mine")
+        build(options=["-w"])
+        signal.signal(signal.SIGALRM, give_up)
+        signal.alarm(1)
+        try:
+            build(sys.argv[1], options=["-w"])
+        except TimeoutError as error:
+            print(error)
+    """
+    assert finish(start(code, ENDLESS)) == "mine"
+
+
+def test_python_need_not_have_memfd_create(monkeypatch, no_workers):
+    monkeypatch.delattr(os, "memfd_create")
+    assert build().key
