@@ -49,8 +49,11 @@ def obtain(
 def _remote(store: Store) -> "Remote | None":
     if store.path is None or not settings.text("IDENTITY_REMOTE"):
         return None
+    # These have fork hooks of their own, which go wrong if they appear while a fork waits. So they
+    # are imported before the slow part.
     with forks.delayed():
-        import logging  # noqa: F401 (the remote's clients use it, and `forks` must know beforehand)
+        import concurrent.futures.thread  # noqa: F401
+        import logging  # noqa: F401
     # This import is slow, as it brings in cryptography and fsspec.
     with forks.delayed():
         from identity.cache.shared import remote
