@@ -16,45 +16,42 @@ def location_of(
     job: Job, reader: Reader, analysis: Analysis, output: Output, pathless: bytes | None
 ) -> Location | None:
     """`pathless` is the PTX that the source gives when __FILE__ has no value, if it gives any."""
-    main = rooted(0, job.name)
-    names = [main, *(name for name, seen in reader.seen.items() if seen)]
+    names = [rooted(0, job.name), *(name for name, seen in reader.seen.items() if seen)]
+    paths = {name: locate(name, job.roots) for name in names}
     if output.ptx is None:  # LTO-IR holds paths in a form that we cannot read.
-        tied, has_directory = names, True
+        return _location(job, names, has_directory=True)
+
+    quoted = _FILE_DIRECTIVE.findall(output.ptx)
+    debug_files = [os.fsdecode(codecs.escape_decode(path)[0]) for path in quoted]
+    # Code can compute with a path, and leave a length or a hash where no path is to be seen.
+    if analysis.uses_paths and pathless != output.ptx:
+        tied = names
     else:
-        debug_files = [
-            os.fsdecode(codecs.escape_decode(path)[0])
-            for path in _FILE_DIRECTIVE.findall(output.ptx)
-        ]
-        # Code can compute with a path, and leave a length or a hash where no path is to be seen.
-        computes = analysis.uses_paths and pathless != output.ptx
-        shows = _search(output, debug_files)
         # A hit's log is given this checkout's paths, which would be wrong for a name from #line.
-        fixed = {os.path.normpath(path) for path in analysis.line_names if path in output.log}
-        tied = [
-            name
-            for name in names
-            if computes
-            or shows(path := locate(name, job.roots))
-            or (fixed and os.path.normpath(path) in fixed)
-        ]
-        paths = [*(locate(name, job.roots) for name in names), *job.headers, *analysis.line_names]
-        has_directory = bool(debug_files) and _names_directory(debug_files, paths, job.pwd)
-        if b".debug_info" in output.ptx:  # With -G, every compile unit names both.
-            tied, has_directory = [main, *tied], True
-    used = {int(name.partition(":")[0]) for name in tied if _is_below_its_root(name)}
+        logged = [path for path in analysis.line_names if path in output.log]
+        shows = _search(output, [*debug_files, *logged])
+        tied = [name for name in names if shows(paths[name])]
+    if b".debug_info" in output.ptx:  # With -G, the source and the directory are always named.
+        return _location(job, [names[0], *tied], has_directory=True)
+    given = [*paths.values(), *job.headers, *analysis.line_names]
+    return _location(job, tied, has_directory=_names_directory(debug_files, given, job.pwd))
+
+
+def _location(job: Job, names: list[str], *, has_directory: bool) -> Location | None:
+    used = {int(name.partition(":")[0]) for name in names if _is_below_its_root(name)}
     if not used and not has_directory:
         return None
     roots = tuple(root if number in used else None for number, root in enumerate(job.roots))
     return Location(roots, job.pwd if has_directory else None)
 
 
-def _search(output: Output, debug_files: list[str]) -> Callable[[str], bool]:
-    """A test of whether a path is written in the output."""
+def _search(output: Output, more: list[str]) -> Callable[[str], bool]:
+    """A test of whether a path is written in the output, or is among `more`."""
     ptx = output.ptx or b""
     # PTX spells a string as a list of numbers, such as {107, 46, 99, 117}.
     lists = re.findall(rb"\.[bu]8 [^=;]*= \{([\d, ]+)\}", ptx)
     strings = (bytes(int(number) & 255 for number in text.split(b",")) for text in lists)
-    text = b"\0".join([output.data, *strings, *map(os.fsencode, debug_files)])
+    text = b"\0".join([output.data, *strings, *map(os.fsencode, more)])
     # Searching only these is far quicker, where there are hundreds of headers.
     after_slashes = b"\0".join(set(re.findall(rb"/[^/\0]{1,255}", text)))
 
@@ -69,6 +66,8 @@ def _search(output: Output, debug_files: list[str]) -> Callable[[str], bool]:
 
 def _names_directory(debug_files: list[str], paths: list[str], pwd: str) -> bool:
     """Debug data has the working directory before each path that was given as a relative one."""
+    if not debug_files:
+        return False
     absolute = {os.path.normpath(path) for path in paths if os.path.isabs(path)}
     absolute -= {os.path.normpath(f"{pwd}/{path}") for path in paths if not os.path.isabs(path)}
     return any(

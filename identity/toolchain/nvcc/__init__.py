@@ -14,11 +14,12 @@ from identity.files import FileHashes
 from identity.headers.manifest import Reader
 from identity.toolchain import confinement, discovery, programs, scratch
 from identity.toolchain.job import Analysis, Compiler, Job, Output
-from identity.toolchain.nvcc import host as host_compiler
 from identity.toolchain.nvcc.commands import FLAG_VARIABLES, command_line, is_in_place, plan
+from identity.toolchain.nvcc.host import Preprocessor, preprocessor
 from identity.toolchain.options import has
 
 _OVERRIDE = "IDENTITY_NVCC"
+_WRAPPER = "nvcc's wrapper"
 VARIABLES = (
     *FLAG_VARIABLES,
     *("NVCC_CCBIN", "CPATH", "CPLUS_INCLUDE_PATH", "GCC_EXEC_PREFIX", "COMPILER_PATH"),
@@ -49,34 +50,19 @@ class Nvcc:
         listed = programs.output_of([found.path, "--list-gpu-code"], {})
         self._architectures = tuple(sorted(set(map(int, re.findall(r"sm_(\d+)", listed)))))
         variables, _, preprocessing = plan([found.path, "-cubin", "kernel.cu"], self.environment)
-        search_path = variables.get("PATH")
-        host = shutil.which(preprocessing[0][0], path=search_path) or preprocessing[0][0]
+        host = shutil.which(preprocessing[0][0], path=variables.get("PATH")) or preprocessing[0][0]
         # Its folder comes first on the PATH, so the host compiler in the key is the one that runs.
         self.environment["PATH"] = f"{os.path.dirname(host)}:{os.environ.get('PATH', '')}"
-        files = {
-            "nvcc": found.path,
-            "nvcc.profile": f"{variables.get('_HERE_')}/nvcc.profile",
-            "cicc": f"{variables.get('CICC_PATH')}/cicc",
-            "libdevice": f"{variables.get('NVVMIR_LIBRARY_DIR')}/libdevice.10.bc",
-            "ptxas": shutil.which("ptxas", path=search_path),
-            "fatbinary": shutil.which("fatbinary", path=search_path),
-            "host compiler": host,
-        }
-        wrappers: dict[str, Callable[[], str]] = {}
-        launched = f"{variables.get('_HERE_')}/nvcc"
-        if os.path.isfile(launched) and not os.path.samefile(launched, found.path):
-            files |= {"nvcc": launched, "nvcc's wrapper": found.path}
-            wrappers["nvcc's flags"] = self._steps
-        self._is_wrapped = bool(wrappers)
-
-        def ask_host() -> host_compiler.Preprocessor:
-            return host_compiler.preprocessor([host, *host_compiler.PREPROCESS], self.environment)
-
+        proper, is_indirect = self._ask(host)
         # GCC's driver leaves the work to cc1plus. Other compilers have no such program.
-        proper, is_indirect = ask_host()
+        files = _files(found.path, variables, host)
         files["host preprocessor"] = proper[0] if proper else host
+        self._is_wrapped = _WRAPPER in files
+        wrappers: dict[str, Callable[[], str]] = {}
+        if self._is_wrapped:
+            wrappers["nvcc's flags"] = self._steps
         if is_indirect:
-            wrappers["host compiler's flags"] = lambda: shlex.join(ask_host().command)
+            wrappers["host compiler's flags"] = lambda: shlex.join(self._ask(host).command)
         # GCC would name a system header by its real path, and so make links part of the output.
         self._host_flags = ["-Xcompiler=-fno-canonical-system-headers"] if proper else []
         self.programs = programs.Programs(files, hashes, wrappers)
@@ -121,10 +107,29 @@ class Nvcc:
         moved = os.path.join(folder, os.path.basename(self._path)) if folder != spelled else None
         return [moved or self._path, *flags]
 
+    def _ask(self, host: str) -> Preprocessor:
+        return preprocessor([host, "-E", "-x", "c++"], self.environment)
+
     def _steps(self) -> str:
         """What nvcc would run for a sample job, without the names of its temporary files."""
         steps = plan([self._path, "-fatbin", "/kernel.cu"], self.environment).steps
         return re.sub(r'[^"=]*/tmpxft_\w+|tmpxft_\w+', "", "\n".join(steps))
+
+
+def _files(path: str, variables: dict[str, str], host: str) -> dict[str, str | None]:
+    home = variables.get("_HERE_")
+    files = {
+        "nvcc": path,
+        "nvcc.profile": f"{home}/nvcc.profile",
+        "cicc": f"{variables.get('CICC_PATH')}/cicc",
+        "libdevice": f"{variables.get('NVVMIR_LIBRARY_DIR')}/libdevice.10.bc",
+        "ptxas": shutil.which("ptxas", path=variables.get("PATH")),
+        "fatbinary": shutil.which("fatbinary", path=variables.get("PATH")),
+        "host compiler": host,
+    }
+    if os.path.isfile(launched := f"{home}/nvcc") and not os.path.samefile(launched, path):
+        files |= {"nvcc": launched, _WRAPPER: path}
+    return files
 
 
 def _intermediate_ptx(folder: Path) -> bytes | None:

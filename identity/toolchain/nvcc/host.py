@@ -7,9 +7,6 @@ from typing import NamedTuple
 
 from identity.toolchain import programs
 
-# The arguments that make a host compiler preprocess C++, less the source.
-PREPROCESS = ("-E", "-x", "c++")
-
 
 class Preprocessor(NamedTuple):
     command: list[str]  # cc1plus and its flags, with no source; empty for a compiler other than GCC
@@ -25,10 +22,10 @@ def preprocessor(
     words = shlex.split(line[0])
     words.remove("/dev/null")
     is_plain = report.startswith(f"Using built-in specs.\nCOLLECT_GCC={command[0]}\n")
-    return Preprocessor(words, is_indirect=not is_plain or is_script(command[0]))
+    return Preprocessor(words, is_indirect=not is_plain or _is_script(command[0]))
 
 
-def is_script(path: str) -> bool:
+def _is_script(path: str) -> bool:
     try:
         with open(path, "rb") as file:
             return file.read(2) == b"#!"
