@@ -107,7 +107,7 @@ def main():
             ("repeat hit, CUB", repeat, f"{count} calls of os.stat", floor, 1.5),
             ("first hit, CUB", *versus(cub, "first", "ccache"), 1),
             ("import and first hit, CUB", *versus(cub, "whole", "cuda_core"), 0.4),
-            ("miss, CUB, empty store", miss["empty"], "bare NVRTC", miss["bare"], 1.15),
+            ("miss, CUB, empty store", miss["empty"], "bare NVRTC", miss["bare"], 1.05),
             ("miss, CUB, headers known", miss["known"], "bare NVRTC", miss["bare"], 1.05),
         ]
         table(

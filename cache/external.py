@@ -90,7 +90,14 @@ def get_or_build(
     if held := store.memory.get(key):
         return outcomes.hit(store, held.artifact, held.files)
     artifact = pipeline.obtain(
-        store, title, key, find=find, adopt=adopt, build=lambda _: fresh(), why=why
+        store,
+        title,
+        lock_key=key,
+        subject=lambda: key,
+        find=find,
+        adopt=adopt,
+        build=lambda _: fresh(),
+        why=why,
     )
     return outcomes.deliver(artifact, None)
 

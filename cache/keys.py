@@ -65,9 +65,9 @@ class Location:
     roots: tuple[str | None, ...]
     directory: str | None  # the working directory
 
-    def moves(self, job: Job, compiler: Compiler) -> list[tuple[str, str]]:
+    def moves(self, job: Job) -> list[tuple[str, str]]:
         """Each of these paths that a compile of `job` would spell otherwise, with that spelling."""
-        now = place(job, compiler)
+        now = place(job)
         # Without a compiler, a job lacks the last roots, which are the toolkit's.
         pairs = zip((self.directory, *self.roots), (now.pwd, *now.roots), strict=False)
         return [
@@ -83,7 +83,11 @@ class CompileKey:
 
     def is_in_place(self, job: Job) -> bool:
         """Whether the paths that reach the output are those that `job` has."""
-        return not (self.location and self.location.moves(job, self.request.compiler))
+        return not (self.location and self.location.moves(job))
+
+
+def any_release(name: str) -> Compiler:
+    return Compiler(name, (), {}, "(not installed)", "IDENTITY_NO_COMPILER")
 
 
 def spell(revisions: Mapping[str, object] | None) -> dict[str, str]:

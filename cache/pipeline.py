@@ -17,8 +17,9 @@ if TYPE_CHECKING:
 def obtain(
     store: Store,
     name: str,
-    subject: str,
     *,
+    lock_key: str,
+    subject: Callable[[], str],
     find: Callable[[], Artifact | None],
     adopt: Callable[[Artifact], Artifact | None],
     build: Callable[[Callable[[], None]], Artifact],
@@ -26,16 +27,16 @@ def obtain(
 ) -> Artifact:
     """One process of a machine fetches or builds, and the others find what it stored.
 
-    `subject` is the digest of what is asked for. `adopt` checks and stores a signed entry. `build`
-    is handed a way to let waiting processes go, should its result not be cacheable.
+    `subject` gives the digest of what is asked for. `adopt` checks and stores a signed entry.
+    `build` is handed a way to let waiting processes go, should its result not be cacheable.
     """
     store.reopen()
     try:
         if artifact := find():
             return artifact
         remote = _remote(store)
-        with store.lock(subject) as lock:
-            if artifact := find() or (remote.fetch(store, subject, adopt) if remote else None):
+        with store.lock(lock_key) as lock:
+            if artifact := find() or (remote.fetch(store, subject(), adopt) if remote else None):
                 return artifact
             outcomes.allow_miss(store, name, why)
             artifact = build(lock.release)

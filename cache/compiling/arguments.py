@@ -36,7 +36,7 @@ def make_job(
     name = name or "kernel.cu"
     if len(source) > MAX_SOURCE_BYTES:
         raise InputError(f"{name} is larger than the limit of {MAX_SOURCE_BYTES >> 20} MiB")
-    if toolchain.compiler.name != "tileiras":
+    if toolchain.name != "tileiras":
         source = _clean(source, name)
     elif isinstance(source, str):
         raise InputError("tileiras compiles Tile IR bytecode; pass bytes or a Path, not text")
@@ -50,7 +50,7 @@ def make_job(
 
     searched = (*_texts(include_dirs, "include_dirs"), *folders)
     if searched:
-        searched = _as_read_by(toolchain.compiler.name, searched, len(searched) - len(folders))
+        searched = _as_read_by(toolchain.name, searched, len(searched) - len(folders))
     job = Job(
         source=source,
         name=name,
@@ -62,6 +62,7 @@ def make_job(
         else {},
         names=_texts(names, "names"),
         roots=(folder, *searched, *toolchain.include_dirs),
+        has_other_paths=toolchain.has_other_paths,
     )
     return placement.with_relative_options(job) if options else job
 

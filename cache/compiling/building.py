@@ -31,7 +31,7 @@ class Built(NamedTuple):
 def build(toolchain: Toolchain, job: Job, on_refusal: Callable[[], None]) -> Built:
     """`on_refusal` is called, from any thread, once the analyser finds that it cannot be cached."""
     clock = changes.Clock()
-    job = placement.place(job, toolchain.compiler)
+    job = placement.place(job)
     reader = Reader(job.roots, job.directory)
     analysis = Analysis((_analyser_failed(job, "it did not finish"),))
     pathless: bytes | None = None
@@ -49,7 +49,7 @@ def build(toolchain: Toolchain, job: Job, on_refusal: Callable[[], None]) -> Bui
         clock.wait()
         output = toolchain.compile(job)
 
-    findings = (*_unknowns(toolchain, job, reader), *analysis.findings) or output.findings
+    findings = analysis.findings or output.findings
     paths = [*map(reader.path, reader.seen), *_other_paths(toolchain, job)]
     findings = findings or _changed(changes.first_changed(reader))
     if not findings and clock.first_suspect(paths):
@@ -83,7 +83,8 @@ def _meanwhile(work: Callable[[], None]) -> Iterator[None]:
 
 def _analyse(toolchain: Toolchain, job: Job, reader: Reader) -> Analysis:
     try:
-        return toolchain.analyse(job, reader)
+        analysis = toolchain.analyse(job, reader)
+        return analysis._replace(findings=(*_unknowns(toolchain, job, reader), *analysis.findings))
     except Exception as error:
         return Analysis((_analyser_failed(job, repr(error)),))
 

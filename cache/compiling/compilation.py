@@ -12,13 +12,14 @@ from identity.cache import outcomes, pipeline
 from identity.cache.artifact import Artifact
 from identity.cache.compiling.arguments import PathLike, make_job
 from identity.cache.compiling.logs import moved
-from identity.cache.keys import CompileKey, Request, spell
+from identity.cache.keys import CompileKey, Request, any_release, spell
 from identity.cache.local import lookup
 from identity.cache.local import store as stores
 from identity.cache.local.entries import Files
 from identity.cache.local.store import Store
 from identity.cache.local.witness import Witness, witness
 from identity.headers.manifest import Reader
+from identity.lazy import cached_property
 from identity.records import digest, replace
 from identity.toolchain.job import Job, Toolchain
 
@@ -79,27 +80,31 @@ class Compilation:
         self, store: Store, tools: Toolchain, job: Job, revisions: Mapping[str, str]
     ) -> None:
         self.store, self.tools, self.job, self.revisions = store, tools, job, revisions
-        self.compiler = tools.compiler
         # Python's own hashing is enough within a process, and far quicker than a digest.
-        self._call = self.compiler.name, job.hashable(), *revisions.items()
+        self._call = tools.name, job.hashable(), *revisions.items()
 
+    @cached_property
     def request(self) -> Request:
-        return Request.of(self.job, self.compiler, self.revisions)
+        return Request.of(self.job, self.tools.compiler, self.revisions)
 
     def run(self, strict: bool | None) -> Artifact:
         if artifact := self._from_memory():
             return artifact
-        request = self.request()
         artifact = pipeline.obtain(
             self.store,
             self.job.name,
-            digest(request),
-            find=lambda: self._from_store(request),
-            adopt=lambda entry: self._adopt(entry, request),
-            build=lambda on_refusal: self._build(request, on_refusal),
-            why=lambda: self._explain(request),
+            lock_key=digest(self._any_release()),
+            subject=lambda: digest(self.request),
+            find=self._from_store,
+            adopt=self._adopt,
+            build=self._build,
+            why=self._explain,
         )
         return outcomes.deliver(artifact, strict)
+
+    def _any_release(self) -> Request:
+        """All of the request that is known before the compiler's files are hashed."""
+        return Request.of(self.job, any_release(self.tools.name), self.revisions)
 
     def _from_memory(self) -> Artifact | None:
         held = self.store.memory.get(self._call)
@@ -107,7 +112,7 @@ class Compilation:
             return None
         # The first test is only a quicker way to the same answer.
         compiler = inputs.request.compiler
-        if compiler is not self.compiler and compiler != self.compiler:
+        if compiler is not self.tools.compiler and compiler != self.tools.compiler:
             return None
         if not inputs.is_in_place(self.job):
             return None
@@ -118,33 +123,36 @@ class Compilation:
             self._hold(held.artifact, witness(reader))
         return outcomes.hit(self.store, held.artifact, held.files)
 
-    def _from_store(self, request: Request) -> Artifact | None:
-        if not self.compiler.known or not (found := lookup.find(self.store, request, self.job)):
+    def _from_store(self) -> Artifact | None:
+        # An empty store is a miss without the compiler's hashes, which the build then makes.
+        if not lookup.has_name(self.store, self.job.name) or not self.tools.compiler.known:
             return None
-        return self._serve(request, *found)
+        found = lookup.find(self.store, self.request, self.job)
+        return self._serve(*found) if found else None
 
-    def _adopt(self, entry: Artifact, request: Request) -> Artifact | None:
-        if not (reader := lookup.confirm(entry, request, self.job)):
+    def _adopt(self, entry: Artifact) -> Artifact | None:
+        if not (reader := lookup.confirm(entry, self.request, self.job)):
             return None
         lookup.save(self.store, entry)
-        return self._serve(request, entry, lookup.save_witness(self.store, entry, request, reader))
+        return self._serve(entry, lookup.save_witness(self.store, entry, self.request, reader))
 
-    def _serve(self, request: Request, artifact: Artifact, proof: Witness | None) -> Artifact:
+    def _serve(self, artifact: Artifact, proof: Witness | None) -> Artifact:
         assert artifact.inputs is not None
         # The request has the same digest as the stored one, but it holds this machine's paths.
         artifact = attrs.evolve(
             moved(artifact, self.job.roots),
-            inputs=replace(artifact.inputs, request=request),
+            inputs=replace(artifact.inputs, request=self.request),
             toolkit_roots=len(self.tools.include_dirs),
             builder=self._rebuild,
         )
         return outcomes.hit(self.store, artifact, self._hold(artifact, proof))
 
-    def _build(self, request: Request, on_refusal: Callable[[], None] = lambda: None) -> Artifact:
+    def _build(self, on_refusal: Callable[[], None] = lambda: None) -> Artifact:
         with forks.delayed():
             from identity.cache.compiling.building import build
-        outcomes.miss(self.store, self.job.name, lambda: self._explain(request))
-        built = build(self.tools, self.job._replace(seed=request.seed()), on_refusal)
+        outcomes.miss(self.store, self.job.name, self._explain)
+        built = build(self.tools, self.job._replace(seed=self._any_release().seed()), on_refusal)
+        request = self.request
         inputs = CompileKey(request, built.reader.manifest(), built.location)
         artifact = Artifact(
             name=self.job.name,
@@ -172,7 +180,7 @@ class Compilation:
     def _rebuild(self, rejected: Artifact) -> Artifact:
         if rejected.key:
             self.store.evict(rejected.key)
-        return self._build(self.request())
+        return self._build()
 
     def _hold(self, artifact: Artifact, proof: Witness | None) -> Files:
         text = len(self.job.source) + sum(map(len, self.job.headers.values()))
@@ -180,7 +188,7 @@ class Compilation:
         self.store.memory.put(self._call, held, proof, files, text)
         return files
 
-    def _explain(self, request: Request) -> str:
+    def _explain(self) -> str:
         with forks.delayed():
             from identity.cache.compiling.explain import explain
-        return "; ".join(explain(self.store, request, self.job).reasons)
+        return "; ".join(explain(self.store, self.request, self.job).reasons)

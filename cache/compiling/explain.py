@@ -66,7 +66,7 @@ def differences(earlier: CompileKey, request: Request, job: Job, reader: Reader)
     # With other folders or another compiler, the earlier manifest's names would mean other files.
     if (before.folders, before.compiler.name) == (request.folders, request.compiler.name):
         yield from _headers(earlier.manifest, reader)
-    if earlier.location and (moves := earlier.location.moves(job, request.compiler)):
+    if earlier.location and (moves := earlier.location.moves(job)):
         was, now = moves[0]
         yield f"paths reach the output, and they moved: {was or '.'} -> {now or '.'}"
 

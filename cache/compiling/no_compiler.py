@@ -17,12 +17,12 @@ from identity.cache import outcomes
 from identity.cache.artifact import Artifact
 from identity.cache.compiling.explain import differences
 from identity.cache.compiling.logs import moved
-from identity.cache.keys import CompileKey, Request
+from identity.cache.keys import CompileKey, Request, any_release
 from identity.cache.local import counters, lookup
 from identity.cache.local.entries import EntryType, slot
 from identity.cache.local.store import Store
 from identity.cache.local.witness import witness
-from identity.cache.shared.imported import any_release, portable_request
+from identity.cache.shared.imported import portable_request
 from identity.errors import CacheMissError, InputError, ToolchainError
 from identity.headers.manifest import Manifest, Reader, locate
 from identity.records import digest
@@ -38,6 +38,7 @@ class NoCompiler:
 
     kinds = (Kind.CUBIN, Kind.PTX, Kind.LTOIR, Kind.FATBIN)
     include_dirs = ()
+    has_other_paths = False
 
     def __init__(self, name: str, arch: str | None) -> None:
         if name not in toolchain.NAMES:
@@ -45,7 +46,7 @@ class NoCompiler:
             raise InputError(f"there is no compiler {name!r}; choose from {choices}")
         if arch is not None and not re.fullmatch(r"(sm|compute)_([5-9]|1\d)\d[af]?", str(arch)):
             raise InputError(f"there is no target {arch!r}; name one such as sm_90")
-        self.compiler = any_release(name)
+        self.name, self.compiler = name, any_release(name)
 
     def architectures(self) -> tuple[int, ...]:
         return _ANY_TARGET

@@ -96,6 +96,11 @@ def indexed(store: Store, subject: Request | str) -> Iterator[Artifact]:
             yield artifact
 
 
+def has_name(store: Store, name: str) -> bool:
+    """Whether anything was built under this name."""
+    return store.get(EntryType.INDEX, slot(EntryType.INDEX, name)) is not None
+
+
 def _index_slots(artifact: Artifact) -> list[str]:
     subjects = (artifact.inputs.request, artifact.name) if artifact.inputs else ()
     return [slot(EntryType.INDEX, subject) for subject in subjects]

@@ -1,12 +1,11 @@
 """Imported entries are indexed twice, so that a machine with no compiler can find them too."""
 
 from identity.cache.artifact import Artifact
-from identity.cache.keys import Request
+from identity.cache.keys import Request, any_release
 from identity.cache.local import lookup
 from identity.cache.local.entries import EntryType, slot
 from identity.cache.local.store import Store
 from identity.records import replace
-from identity.toolchain.job import Compiler
 
 
 def save(store: Store, artifact: Artifact) -> bool:
@@ -16,10 +15,6 @@ def save(store: Store, artifact: Artifact) -> bool:
     if artifact.inputs is None:
         return True
     return lookup.index(store, slot(EntryType.INDEX, portable_request(artifact)), str(artifact.key))
-
-
-def any_release(name: str) -> Compiler:
-    return Compiler(name, (), {}, "(not installed)", "IDENTITY_NO_COMPILER")
 
 
 def portable_request(artifact: Artifact) -> Request:

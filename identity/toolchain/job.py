@@ -34,6 +34,7 @@ class Job(NamedTuple):
     options: tuple[str, ...]  # as the user gave them, less the include folders
     names: tuple[str, ...]  # C++ name expressions
     roots: tuple[str, ...]  # the source's folder ("" is the working one), then the include path
+    has_other_paths: bool = False  # as the toolchain has
     seed: int = 0  # for the names that the compiler would otherwise draw at random
     directory: str = ""  # where the compiler runs; if empty, wherever this process is then
     pwd: str = ""  # the name by which the compiler knows that folder
@@ -66,7 +67,15 @@ def changed_during_compile(path: str) -> Finding:
 
 class Toolchain(Protocol):
     @property
-    def compiler(self) -> Compiler: ...
+    def name(self) -> str: ...
+
+    @property
+    def compiler(self) -> Compiler:
+        """The first use may hash large files, so a miss puts it off until the compiler runs."""
+
+    @property
+    def has_other_paths(self) -> bool:
+        """Whether a variable or a wrapper may give it paths that the job does not show."""
 
     @property
     def kinds(self) -> tuple[Kind, ...]: ...

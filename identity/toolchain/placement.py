@@ -9,7 +9,7 @@ from itertools import accumulate, takewhile
 
 from identity import forks, settings
 from identity.errors import InputError
-from identity.toolchain.job import Compiler, Job
+from identity.toolchain.job import Job
 from identity.toolchain.options import PRE_INCLUDE, SYSTEM_INCLUDE, replace_values, take
 
 # Compilers make relative paths absolute with $PWD, if it leads to the working directory. This name
@@ -18,7 +18,7 @@ NEUTRAL_NAME = "/proc/self/cwd"
 _PATH_FLAGS = (*PRE_INCLUDE, *SYSTEM_INCLUDE)
 
 
-def place(job: Job, compiler: Compiler) -> Job:
+def place(job: Job) -> Job:
     """The job as the compiler is to get it. Each root leads to the same folder as before."""
     cwd = job.directory or working_directory()
     if not os.access(cwd, os.X_OK):  # It was removed, or we may not enter it by its path.
@@ -26,7 +26,7 @@ def place(job: Job, compiler: Compiler) -> Job:
     if not (base := base_folder()):
         return job._replace(directory=cwd, pwd=_shell_name(cwd))
     roots, directory = job.roots, cwd
-    if not _below(base, cwd) and _can_move(job, compiler, base, cwd):
+    if not _below(base, cwd) and _can_move(job, base, cwd):
         roots, directory = tuple(os.path.join(cwd, root) for root in roots), base
     source, *others = (_relative(root, base, directory) for root in roots)
     return job._replace(
@@ -74,13 +74,12 @@ def base_folder() -> str | None:
     return os.path.realpath(base)
 
 
-def _can_move(job: Job, compiler: Compiler, base: str, cwd: str) -> bool:
+def _can_move(job: Job, base: str, cwd: str) -> bool:
     """Whether the source is in the base folder, and only its roots can refer to the working one."""
     with forks.delayed():
         from identity.toolchain.tracked_options import NVCC, NVRTC, untracked
-    has_wrapper = any(part.path is None for part in compiler.parts)
     options = take(job.options, *_PATH_FLAGS)[0] or untracked(job.options, NVCC | NVRTC, "")
-    if job.headers or compiler.environment or has_wrapper or options:
+    if job.headers or job.has_other_paths or options:
         return False
     return bool(_below(base, os.path.join(cwd, job.roots[0])))
 

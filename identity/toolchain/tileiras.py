@@ -59,6 +59,8 @@ def open_toolchain(hashes: FileHashes) -> "Tileiras":
 
 
 class Tileiras:
+    name = "tileiras"
+    has_other_paths = False
     kinds = (Kind.CUBIN,)
     include_dirs = ()
 
@@ -71,7 +73,7 @@ class Tileiras:
         self._stated = self._overridden() or self._listed()
         self.bytecode_versions = self._stated or self._probed()
         version = f"{self._version} (bytecode {_spell(*self.bytecode_versions) or 'none'})"
-        self.compiler = Compiler("tileiras", self.programs.parts, {}, version, found.reason)
+        self.compiler = Compiler(self.name, self.programs.parts, {}, version, found.reason)
 
     def architectures(self) -> tuple[int, ...]:
         return self._architectures

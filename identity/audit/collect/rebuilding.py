@@ -135,7 +135,7 @@ def _overlooked(keywords: Build) -> list[Any]:
 
     tools, source = open_toolchain(FileHashes()), Path(keywords.pop("source"))
     del keywords["compiler"]
-    job = placement.place(make_job(tools, source, None, headers=None, **keywords), tools.compiler)
+    job = placement.place(make_job(tools, source, None, headers=None, **keywords))
     reader = Reader(job.roots, job.directory)
     analysis = tools.analyse(job, reader)
     read = None if analysis.findings else tracing.headers_read(tools.library, job)

@@ -37,6 +37,7 @@ def open_toolchain(hashes: FileHashes) -> "Nvcc":
 
 
 class Nvcc:
+    name = "nvcc"
     kinds = (Kind.CUBIN, Kind.PTX, Kind.FATBIN)
 
     def __init__(self, found: discovery.Found, hashes: FileHashes) -> None:
@@ -65,8 +66,9 @@ class Nvcc:
             wrappers["host compiler's flags"] = lambda: shlex.join(self._ask(host).command)
         # GCC would name a system header by its real path, and so make links part of the output.
         self._host_flags = ["-Xcompiler=-fno-canonical-system-headers"] if proper else []
+        self.has_other_paths = bool(wrappers or keyed.keys() - {"NVCC_CCBIN"} or host[0] != "/")
         self.programs = programs.Programs(files, hashes, wrappers)
-        self.compiler = Compiler("nvcc", self.programs.parts, keyed, version, found.reason)
+        self.compiler = Compiler(self.name, self.programs.parts, keyed, version, found.reason)
         flags = shlex.split(" ".join(variables.get(n, "") for n in ("INCLUDES", "SYSTEM_INCLUDES")))
         self.include_dirs = tuple(flag.removeprefix("-I") for flag in flags if flag != "-isystem")
 

@@ -47,22 +47,29 @@ def _on_system() -> discovery.Found | None:
 
 
 class Nvrtc:
+    name = "nvrtc"
+    has_other_paths = False
     kinds = (Kind.CUBIN, Kind.PTX, Kind.LTOIR)
 
     def __init__(self, found: discovery.Found, hashes: FileHashes) -> None:
-        environment = confinement.variables(VARIABLES)
-        self.library = Library(found.path, environment, hashes)
+        self.library = Library(found.path, confinement.variables(VARIABLES), hashes)
         if self.library.release < _OLDEST:
             raise ToolchainError(
                 "{} (from {}) is NVRTC {}.{}, but {}.{} or later is needed; set {} to one".format(
                     *found, *self.library.release, *_OLDEST, _OVERRIDE
                 )
             )
-        version = _version(found.path, self.library.release)
-        files = self.library.files.items()
-        parts = tuple(Binary(name, file.sha256, version, file.path) for name, file in files)
-        self.compiler = Compiler("nvrtc", parts, environment, version, found.reason)
+        self._found = found
         self._architectures = self.library.architectures()
+
+    @cached_property
+    def compiler(self) -> Compiler:
+        library, version = self.library, _version(self._found.path, self.library.release)
+        parts = tuple(
+            Binary(name, library.hashes[name], version, file and file.path)
+            for name, file in library.files.items()
+        )
+        return Compiler(self.name, parts, library.environment, version, self._found.reason)
 
     @cached_property
     def include_dirs(self) -> tuple[str, ...]:

@@ -9,7 +9,6 @@ import ctypes
 import os
 from collections.abc import Mapping
 from ctypes import byref, c_char_p, c_int, c_void_p
-from typing import NamedTuple
 
 from identity import libraries
 from identity.errors import ToolchainError
@@ -17,15 +16,10 @@ from identity.files import FileHashes
 from identity.lazy import cached_property
 
 
-class File(NamedTuple):
-    path: str | None
-    sha256: str | None
-
-
 class Library:
     def __init__(self, path: str, environment: Mapping[str, str], hashes: FileHashes) -> None:
         """`environment` holds the variables that it is to compile under."""
-        self.path, self.environment, self._hashes = path, environment, hashes
+        self.path, self.environment, self._known = path, environment, hashes
         try:
             self.dll = ctypes.CDLL(path)
             self.dll.nvrtcGetErrorString.restype = c_char_p
@@ -47,24 +41,28 @@ class Library:
         return tuple(sorted(values))
 
     @cached_property
-    def files(self) -> dict[str, File]:
+    def files(self) -> dict[str, libraries.Mapped | None]:
         """The files that answer our calls, found by the addresses of their own code."""
         functions = self.dll.nvrtcCompileProgram, self._builtins().getBuiltinHeader
         addresses = [ctypes.cast(function, c_void_p).value or 0 for function in functions]
-        main, builtins = (
-            File(file.path, libraries.content_of(file, self._hashes)) if file else File(None, None)
-            for file in libraries.mapped_at(addresses)
-        )
+        main, builtins = libraries.mapped_at(addresses)
         return {"libnvrtc": main, "libnvrtc-builtins": builtins}
+
+    @cached_property
+    def hashes(self) -> dict[str, str | None]:
+        return {
+            name: libraries.content_of(file, self._known) if file else None
+            for name, file in self.files.items()
+        }
 
     def paths(self) -> list[str]:
         """What another process loads, in this order, to have the same NVRTC."""
-        return [file.path or "" for file in reversed(self.files.values())]
+        return [file.path if file else "" for file in reversed(self.files.values())]
 
     def is_unchanged(self) -> bool:
         """Whether those paths still lead to the same bytes."""
         try:
-            return all(self._hashes.sha256(path or "") == sha for path, sha in self.files.values())
+            return [*reversed(self.hashes.values())] == [*map(self._known.sha256, self.paths())]
         except OSError:
             return False
 

@@ -162,6 +162,9 @@ def run(
     if not chosen:
         chosen = _start(library, environment)
         reply = chosen.exchange(message)
+        # This comes last, so that the compile need not wait for the library to be hashed.
+        if not library.is_unchanged():
+            raise Unavailable(f"{library.path} was replaced after it was loaded")
     _idle[chosen] = wanted
     return reply
 
@@ -189,15 +192,12 @@ def _take(wanted: Hashable) -> _Worker | None:
 
 def _start(library: Library, environment: dict[str, str]) -> _Worker:
     try:
-        started = _Worker(library, environment)
+        return _Worker(library, environment)
     except (OSError, ToolchainError) as error:
         if is_the_callers(error):
             raise
         reason = str(error).splitlines()[-1]
         raise Unavailable(f"no process can be started for NVRTC: {reason}") from error
-    if not library.is_unchanged():
-        raise Unavailable(f"{library.path} was replaced after it was loaded")
-    return started
 
 
 def _forget_in_child() -> None:

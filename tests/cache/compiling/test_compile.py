@@ -229,3 +229,13 @@ def test_generated_code_with_line_directives_is_cached(line):
     source = f'#define N 3\n#define NAME "gen.py"\n{line}\n#include "a.h"\n{line}'
     first, again = build(source), build(source)
     assert (value(first), again.origin) == (5, "memory")
+
+
+def test_a_miss_in_an_empty_store_hashes_the_compiler_while_it_runs():
+    code = """
+        import hashlib, threading
+        plain = hashlib.file_digest
+        hashlib.file_digest = lambda *a: print(threading.current_thread().name) or plain(*a)
+        assert build().key
+    """
+    assert finish(start(code)).splitlines()[0] == "identity-analyser"
