@@ -44,3 +44,10 @@ def workdir(tmp_path, monkeypatch):
     """An empty working directory."""
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+@pytest.fixture
+def lean_nvcc(monkeypatch):
+    """nvcc skips the runtime's 180 headers, which are most of the time of a small compile."""
+    spaces = [f"-D__{space}__=__attribute__(({space}))" for space in ("global", "device")]
+    monkeypatch.setenv("NVCC_PREPEND_FLAGS", " ".join(["-D__CUDA_RUNTIME_H__", *spaces]))

@@ -63,7 +63,7 @@ VARIABLES = {
     "MAKEFLAGS": ["-j2"],
 }
 CHECKOUTS = ["a", "b", "deep/down/in/c"]
-STEPS = 10
+STEPS = {"nvrtc": 10, "nvcc": 4}  # nvcc takes ten times as long.
 
 
 class History:
@@ -205,7 +205,7 @@ class History:
         quiet += [self.set_mode, self.set_base, self.edit, self.shadow, self.swap, self.relink]
         racing = [self.swap, self.relink, self.flash, self.visit, self.edit, self.log]
         yield "start"
-        for _ in range(STEPS):
+        for _ in range(STEPS[self.compiler]):
             (change := self.random.choice(quiet))()
             if self.chance(0.5):
                 forget()

@@ -64,7 +64,7 @@ def values(compiler, base):
 
 
 @pytest.mark.parametrize("compiler", ["nvrtc", "nvcc"])
-def test_no_case_is_served_stale(compiler, tmp_path):
+def test_no_case_is_served_stale(compiler, tmp_path, lean_nvcc):
     tools(compiler)
     expected = {}
     for case in folders(compiler, tmp_path):

@@ -37,8 +37,8 @@ def run_pytest(*arguments, **variables):
 def test_a_suite_that_does_not_use_the_fixture_imports_next_to_nothing(workdir):
     body = "print([m for m in sorted(sys.modules) if m.startswith(('identity', 'numpy', 'cuda'))])"
     write({"test_other.py": f"import sys\ndef test(): {body}"})
-    ours = ["identity.errors", "identity.lazy", "identity.verify", PLUGIN, "identity.version"]
-    assert str(["identity", *ours]) in run_pytest()
+    ours = ["identity.errors", "identity.forks", "identity.lazy", "identity.verify", PLUGIN]
+    assert str(["identity", *ours, "identity.version"]) in run_pytest()
 
 
 def test_without_a_gpu_the_fixture_skips(workdir):

@@ -19,12 +19,13 @@ from identity.text import abridged, count
 CODES = frozenset(
     """
     analyser-failed analysis-limit artifact-mismatch changed-during-compile compile-failed
-    compiler-missing compiler-newer-than-driver compiler-probe drift drift-unknown driver-mismatch
-    headers-mismatch ledger-unreadable library-deleted library-duplicated library-modified
-    library-replaced library-shadowed library-unreadable manifest-incomplete missing-header
-    not-reproducible policy-unknown rebuild-failed rule-broken rule-unchecked store-unsafe
-    store-unwritable target-assumed unbounded-source unknown-compiler unknown-input
-    unreadable-header untracked-option varying-setting volatile-macro
+    compiled-in-process compiler-missing compiler-newer-than-driver compiler-probe drift
+    drift-unknown driver-mismatch headers-mismatch ledger-unreadable library-deleted
+    library-duplicated library-modified library-replaced library-shadowed library-unreadable
+    manifest-incomplete missing-header not-reproducible policy-unknown rebuild-failed rule-broken
+    rule-unchecked store-unsafe store-unwritable target-assumed unbounded-source unknown-compiler
+    unknown-directory unknown-input unreadable-header untracked-option varying-setting
+    volatile-macro
     """.split()  # noqa: SIM905
 )
 _DRIFT_SHOWN = 20

@@ -78,6 +78,7 @@ def test_only_the_folders_that_show_are_in_the_key(workdir):
     assert at("else/where", include_dirs=[workdir / "here/inc"]).origin == "disk"
 
 
+@pytest.mark.usefixtures("lean_nvcc")
 def test_nvcc_does_not_trust_a_library_for_lying_on_its_default_path(workdir, monkeypatch):
     write({"lib/site.h": HASH.replace("int f()", "int unused()")})
     checkouts("#include <site.h>\n__device__ int f() { constexpr int id = SITE; return id; }")
@@ -168,7 +169,7 @@ def test_the_base_folder_must_be_absolute(monkeypatch):
 
 
 @pytest.mark.parametrize("compiler", ["nvrtc", "nvcc"])
-def test_the_warnings_of_a_hit_name_this_checkouts_files(compiler, monkeypatch):
+def test_the_warnings_of_a_hit_name_this_checkouts_files(compiler, monkeypatch, lean_nvcc):
     checkouts("#warning k.cu is old\n__device__ int f() { int unused; return 1; }")
     monkeypatch.chdir("here")
     at(".", absolute=False, compiler=compiler)

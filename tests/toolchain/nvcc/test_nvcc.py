@@ -20,7 +20,7 @@ ANONYMOUS = "namespace { __device__ int g; }\n#define V g++"
 
 
 @pytest.fixture(autouse=True)
-def nvcc(workdir, tmp_path_factory, monkeypatch):
+def nvcc(workdir, tmp_path_factory, monkeypatch, lean_nvcc):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path_factory.mktemp("tmp")))
     return tools("nvcc")
 
