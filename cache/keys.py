@@ -58,21 +58,23 @@ class _Text:
     headers: Mapping[str, str]
 
 
+# No path holds a NUL. None would keep an earlier release that shares the store from reading it.
+ANYWHERE = "\0"
+
+
 @record("identity.location")
 class Location:
-    """The paths that reach the output, as the compiler was given them. The others are None."""
+    """The paths that reach the output, as the compiler was given them. The others are ANYWHERE."""
 
-    roots: tuple[str | None, ...]
-    directory: str | None  # the working directory
+    roots: tuple[str, ...]
+    directory: str | None  # the working directory, if that reaches the output
 
     def moves(self, job: Job) -> list[tuple[str, str]]:
         """Each of these paths that a compile of `job` would spell otherwise, with that spelling."""
         now = place(job)
         # Without a compiler, a job lacks the last roots, which are the toolkit's.
         pairs = zip((self.directory, *self.roots), (now.pwd, *now.roots), strict=False)
-        return [
-            (before, after) for before, after in pairs if before is not None and before != after
-        ]
+        return [(old, new) for old, new in pairs if old not in (None, ANYWHERE, new)]
 
 
 @record("identity.compile-key")

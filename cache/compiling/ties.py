@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable
 
-from identity.cache.keys import Location
+from identity.cache.keys import ANYWHERE, Location
 from identity.headers.manifest import WORKING_FOLDER, Reader, locate, rooted
 from identity.toolchain.job import Analysis, Job, Output
 
@@ -41,7 +41,7 @@ def _location(job: Job, names: list[str], *, has_directory: bool) -> Location | 
     used = {int(name.partition(":")[0]) for name in names if _is_below_its_root(name)}
     if not used and not has_directory:
         return None
-    roots = tuple(root if number in used else None for number, root in enumerate(job.roots))
+    roots = tuple(root if number in used else ANYWHERE for number, root in enumerate(job.roots))
     return Location(roots, job.pwd if has_directory else None)
 
 

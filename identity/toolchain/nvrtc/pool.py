@@ -193,7 +193,7 @@ def _take(wanted: Hashable) -> _Worker | None:
 def _start(library: Library, environment: dict[str, str]) -> _Worker:
     try:
         return _Worker(library, environment)
-    except (OSError, ToolchainError) as error:
+    except (OSError, _Crashed) as error:
         if is_the_callers(error):
             raise
         reason = str(error).splitlines()[-1]
