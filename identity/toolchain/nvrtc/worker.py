@@ -98,6 +98,7 @@ def _serve(libraries: list[str]) -> None:
     if os.fork():
         return
     _thread.start_new_thread(_exit_when_the_caller_hangs_up, ())
+    os.chdir("/")  # The run path of NVRTC 12.9 makes the loader search the working directory.
     *_, nvrtc = map(ctypes.CDLL, libraries)
     reply: int | Reply = os.getpid()
     with open(0, "rb") as requests, open(0, "wb", closefd=False) as replies:
