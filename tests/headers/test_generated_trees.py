@@ -39,6 +39,8 @@ def hunt(compiler, base, seeds):
         findings = tools(compiler).analyse(job, reader).findings
         tried = {place(path) for path in re.findall(r'openat\(AT_FDCWD, "([^"]*)"', calls)}
         tried = {path for path in tried if path.startswith(str(base.resolve()))}
+        # These are the loader's, as a worker starts in another folder.
+        tried = {path for path in tried if ".so." not in os.path.basename(path)}
         assert tried or compiler == "nvrtc", "strace saw nothing"
         seen = {place(locate(name, job.roots)) for name in reader.seen}
         quoted = [*QUOTED, *(job.headers if compiler == "nvcc" else ())]
