@@ -23,11 +23,20 @@ class ToolchainError(IdentityError):
 
 
 class CompileError(IdentityError):
-    """The compiler rejected the source. `log` is what it said."""
+    """The compiler rejected the source. `log` is what it said.
+
+    Each of `findings` is a Finding about the install that can explain the failure.
+    """
+
+    findings: tuple[Any, ...] = ()
 
     def __init__(self, message: str, log: str = "") -> None:
         super().__init__(f"{message}\n{log}".rstrip())
         self.log = log
+
+    def __str__(self) -> str:
+        causes = (f"This may be the cause: {found}\n  {found.remedy}" for found in self.findings)
+        return "\n".join([super().__str__(), *causes])
 
 
 class UncacheableError(IdentityError):

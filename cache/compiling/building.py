@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from identity.artifacts import Kind
-from identity.cache.compiling import changes
+from identity.cache.compiling import changes, failures
 from identity.cache.compiling.ties import location_of
 from identity.cache.keys import Location
-from identity.errors import IdentityError
+from identity.errors import CompileError, IdentityError
 from identity.findings import Finding
 from identity.headers.manifest import Reader, locate
 from identity.toolchain import placement, scratch
@@ -45,9 +45,13 @@ def build(toolchain: Toolchain, job: Job, on_refusal: Callable[[], None]) -> Bui
         pathless = _compile_without_paths(toolchain, job, analysis)
         scratch.clear_abandoned()
 
-    with _meanwhile(prepare):
-        clock.wait()
-        output = toolchain.compile(job)
+    try:
+        with _meanwhile(prepare):
+            clock.wait()
+            output = toolchain.compile(job)
+    except CompileError as error:
+        error.findings = failures.causes(toolchain, reader, analysis, error.log)
+        raise
 
     findings = analysis.findings or output.findings
     paths = [*map(reader.path, reader.seen), *_other_paths(toolchain, job)]
