@@ -46,13 +46,23 @@ def sweep(store: Store, totals: Counter[str], above: int | None, down_to: int) -
     return removal
 
 
+def current(store: Store) -> Counter[str]:
+    """The totals, with this process's counts added. It takes no lock, and saves nothing."""
+    totals = _saved(store)
+    totals.update(dict(store.counts))
+    return totals
+
+
+def _saved(store: Store) -> Counter[str]:
+    entry = store.get(EntryType.COUNTERS, _KEY)
+    return Counter[str](entry.metadata if entry else {})
+
+
 @contextlib.contextmanager
 def updating(store: Store, timeout: float = 5) -> Iterator[Counter[str]]:
     """The totals, with this process's counts added; what the block leaves in them is saved."""
     with store.lock(_KEY, timeout) as lock:
-        entry = store.get(EntryType.COUNTERS, _KEY)
-        totals = Counter[str](entry.metadata if entry else {})
-        mine = dict(store.counts)
+        totals, mine = _saved(store), dict(store.counts)
         totals.update(mine)
         # The lock's holder is evicting already, so we skip that and save our counts later.
         if lock.timed_out:

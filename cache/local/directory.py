@@ -102,8 +102,10 @@ class PrivateDirectory:
         status = os.fstatvfs(self._fd)
         return status.f_bavail * status.f_frsize
 
-    def is_writable(self) -> bool:
-        return os.access(".", os.W_OK, dir_fd=self._fd)
+    def is_out_of_inodes(self) -> bool:
+        status = os.fstatvfs(self._fd)
+        # A file system that has no fixed number of inodes reports a total of 0.
+        return status.f_files > 0 and status.f_favail == 0
 
 
 def _check_ancestor(path: Path) -> None:

@@ -34,7 +34,8 @@ def slot(entry_type: EntryType, *subject: object) -> str:
 
 Files = list[tuple[EntryType, str]]
 
-_OURS = re.compile(rf"([0-9a-f]{{64}})\.({'|'.join(EntryType)})(\.[0-9a-f]{{16}}\.tmp)?")
+# A trial publishes under a temporary name, so its own temporary file has the suffix twice.
+_OURS = re.compile(rf"([0-9a-f]{{64}})\.({'|'.join(EntryType)})(\.[0-9a-f]{{16}}\.tmp)*")
 
 
 class File(NamedTuple):

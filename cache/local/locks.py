@@ -27,13 +27,15 @@ class Lock:
         self._byte = int(key[:15], 16)
         self._timeout = timeout
         self.timed_out = False
+        self.error: OSError | None = None  # why no lock can be had here
 
     def __enter__(self) -> "Lock":
         try:
             if self._directory:
                 _descriptors[self] = self._directory.create(LOCK_FILE)
                 self._wait(_descriptors[self])
-        except OSError:  # The store is read-only, or its file system has no locks.
+        except OSError as error:  # The store is read-only, or its file system has no locks.
+            self.error = error
             self.release()
         except BaseException:
             self.release()
