@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from itertools import filterfalse
 
-from identity.audit.checks import general
+from identity.audit.checks import general, installs
 from identity.audit.collect import (
     environment,
     hardware,
@@ -16,13 +16,14 @@ from identity.audit.collect import (
     packages,
     process,
     sources,
+    store,
 )
-from identity.audit.model import Graph, Host, Live, Report, Runtime, Source, StoreHealth
-from identity.cache.local import counters
+from identity.audit.model import Graph, Host, Live, Report, Runtime, Source
 from identity.cache.local import store as stores
 from identity.errors import ToolchainError
 from identity.findings import Finding
 from identity.records import replace
+from identity.toolchain import releases
 from identity.toolchain.job import Compiler
 
 
@@ -62,7 +63,7 @@ def of_machine(
     wanted = sorted({build["compiler"] for build in builds} or {compiler})
     # One waits for the driver and the other for programs, so they run side by side.
     with ThreadPoolExecutor(1) as pool:
-        others = pool.submit(lambda: tuple(sources.others(wanted, hashes)))
+        others = pool.submit(sources.others, wanted, hashes)
         gpus = hardware.here()
     try:
         tools = {name: sources.toolchain_for(name, hashes) for name in wanted}
@@ -89,14 +90,15 @@ def of_machine(
     audited = sources.in_parallel(audit, builds)
     findings.sort(key=str)
     for chosen in tools.values():
-        findings += sources.header_mismatches(chosen.compiler, chosen.include_dirs)
+        findings += releases.mismatches(chosen)
+    other_compilers, of_others = others.result()
     draft = Report(
         runtime,
         compilers=sources.distinct(compilers),
         sources=audited,
-        other_compilers=others.result(),
+        other_compilers=other_compilers,
     )
-    return _finish(draft, [*observed, *findings], with_store=True)
+    return _finish(draft, [*observed, *findings, *of_others], with_store=True)
 
 
 def _observe(
@@ -104,6 +106,7 @@ def _observe(
 ) -> tuple[Runtime, list[Finding]]:
     installed = packages.Packages(subject)
     libraries, findings = mapped.libraries(subject, installed, stores.for_compiling().hashes)
+    findings += installs.stub_drivers(hardware.stubs_of(subject, gpus))
     frameworks = installed.frameworks()
     if subject.pid == os.getpid():
         frameworks = packages.as_imported(frameworks)
@@ -128,7 +131,7 @@ def _observe(
 
 
 def _finish(draft: Report, findings: list[Finding], *, with_store: bool) -> Report:
-    draft = replace(draft, store=_health(stores.for_compiling()) if with_store else None)
+    draft = replace(draft, store=store.health(stores.for_compiling()) if with_store else None)
     draft = replace(draft, ledger=ledger.observe() if with_store else None)
     of_sources = [finding for source in draft.built for finding in source.findings]
     return replace(
@@ -136,21 +139,3 @@ def _finish(draft: Report, findings: list[Finding], *, with_store: bool) -> Repo
         findings=general.worst_first([*of_sources, *findings, *general.check(draft)]),
         created=datetime.now(UTC).isoformat(timespec="seconds"),
     )
-
-
-def _health(store: stores.Store) -> StoreHealth:
-    store.reopen()
-    if store.directory is None:
-        return StoreHealth(store.path, store.problem)
-    with counters.updating(store, timeout=0.05) as totals:
-        return StoreHealth(
-            path=store.path,
-            writable=store.directory.is_writable(),
-            free_bytes=store.directory.free_bytes(),
-            bytes=totals["bytes"],
-            cap=counters.size_cap(),
-            hits=sum(count for name, count in totals.items() if name.startswith("hits.")),
-            misses=totals["misses"],
-            damaged=totals["damaged"],
-            io_errors=totals["io-errors"],
-        )

@@ -10,7 +10,7 @@ from identity.graph.launches import LaunchSet
 from identity.headers.manifest import Manifest
 from identity.policies.declared import LivePolicy
 from identity.policies.ledger.entries import Entry
-from identity.records import digest, incidental, label, or_unknown, record
+from identity.records import added, digest, incidental, label, or_unknown, record
 from identity.toolchain.job import Compiler
 
 
@@ -104,6 +104,8 @@ class StoreHealth:
     misses: int = 0
     damaged: int = 0
     io_errors: int = 0
+    write_problem: str | None = added(default=None)  # why it cannot take another entry
+    lock_problem: str | None = added(default=None)
 
 
 @record("identity.audited-ledger")

@@ -26,6 +26,7 @@ CODES = frozenset(
     rule-unchecked store-unsafe store-unwritable target-assumed unbounded-source unknown-compiler
     unknown-directory unknown-input unreadable-header untracked-option varying-setting
     volatile-macro
+    compiler-mismatch driver-stub library-mismatch library-split
     """.split()  # noqa: SIM905
 )
 _DRIFT_SHOWN = 20

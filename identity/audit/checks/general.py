@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from identity.artifacts import Kind
-from identity.audit.collect.packages import release
+from identity.audit.checks import installs
 from identity.audit.model import Report, Runtime, StoreHealth
 from identity.findings import Finding, Severity
 from identity.policies.declared import TORCH
+from identity.toolchain.releases import release
 
 _LOW_SPACE = 64 << 20
 
@@ -28,6 +29,7 @@ _VARYING_VARIABLES = {
 
 def check(report: Report) -> Iterator[Finding]:
     yield from _driver(report.runtime)
+    yield from installs.mixed_libraries(report.runtime)
     yield from _compilers(report)
     yield from _settings(report.runtime)
     if report.store:
@@ -116,7 +118,15 @@ def _store(store: StoreHealth) -> Iterator[Finding]:
     if store.problem:
         message = f"the cache is refused, so nothing is served or saved: {store.problem}"
         yield Finding("store-unsafe", message, None, None, Severity.ERROR, f"Mend it, {elsewhere}")
-    elif store.path and (not store.writable or store.free_bytes < _LOW_SPACE):
-        state = "nearly out of space" if store.writable else "read-only"
-        message = f"the cache is {state}, so new kernels may not be saved"
-        yield Finding("store-unwritable", message, store.path, remedy=f"Mend it, {elsewhere}")
+    elif store.path and (fault := _store_fault(store)):
+        yield Finding("store-unwritable", fault, store.path, remedy=f"Mend it, {elsewhere}")
+
+
+def _store_fault(store: StoreHealth) -> str | None:
+    if not store.writable:
+        return f"the cache cannot take new kernels: {store.write_problem or 'it is read-only'}"
+    if store.free_bytes < _LOW_SPACE:
+        return "the cache is nearly out of space, so new kernels may not be saved"
+    if store.lock_problem:
+        return f"the cache has no locks, so processes repeat compiles: {store.lock_problem}"
+    return None

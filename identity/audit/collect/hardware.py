@@ -6,9 +6,9 @@ That would map more libraries, fix CUDA_VISIBLE_DEVICES for good, and break a la
 import os
 from collections.abc import Mapping
 
-from identity.audit.collect import child
+from identity.audit.collect import child, stubs
 from identity.audit.collect.environment import SELECT_DEVICES
-from identity.audit.collect.process import Process
+from identity.audit.collect.process import Process, this
 from identity.cache.local import store as stores
 from identity.cuda import device
 from identity.records import from_json, record, to_json
@@ -18,18 +18,26 @@ from identity.records import from_json, record, to_json
 class Hardware:
     driver: device.Driver | None
     devices: tuple[device.Device, ...]
+    stubs: tuple[str, ...] = ()  # what the loader found in place of a driver
 
 
 def here() -> Hardware:
     """Initialises CUDA."""
     devices = device.devices()
-    return Hardware(device.driver(stores.for_compiling().hashes), devices)
+    driver = device.driver(stores.for_compiling().hashes)
+    return Hardware(driver, devices, () if devices else stubs.mapped_by(this()))
 
 
 def seen_by(process: Process) -> Hardware:
     if process.pid == os.getpid() and _is_initialised(process):
         return here()
     return _ask_child(process.environment)
+
+
+def stubs_of(process: Process, seen: Hardware) -> tuple[str, ...]:
+    """The stub drivers that a process has loaded, or that this one would load."""
+    # `seen` was found with our own search path, which says nothing of another process's.
+    return stubs.mapped_by(process) or (seen.stubs if process.pid == os.getpid() else ())
 
 
 def _is_initialised(process: Process) -> bool:

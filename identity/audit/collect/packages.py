@@ -116,9 +116,3 @@ def as_imported(installed: dict[str, str]) -> dict[str, str]:
 
 def _numbers(version: str) -> list[str]:
     return re.findall(r"\d+", version)[:3]
-
-
-def release(version: str | None) -> tuple[int, int] | None:
-    """The major and minor number of a version."""
-    match = re.search(r"(\d+)\.(\d+)", version or "")
-    return (int(match[1]), int(match[2])) if match else None

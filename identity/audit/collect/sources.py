@@ -2,34 +2,38 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from os import sched_getaffinity
 from typing import Any
 
 from identity import cache, settings, toolchain
 from identity.artifacts import Kind
-from identity.audit.collect.packages import release
 from identity.audit.model import Source
 from identity.errors import CompileError, IdentityWarning, ToolchainError
 from identity.files import FileHashes
 from identity.findings import Finding, Severity
 from identity.records import digest, replace
-from identity.toolchain import discovery, target
+from identity.toolchain import target
 from identity.toolchain.job import Compiler, Toolchain
 from identity.toolchain.options import take
+from identity.toolchain.releases import header_mismatches, mismatches
 
 Build = dict[str, Any]  # the keywords of `identity.compile`, with a Path for a source
 
 _USUAL_CAPABILITY = 90
 
 
-def others(used: Iterable[str], hashes: FileHashes) -> Iterator[Compiler]:
-    """The compilers that are present but not asked for."""
+def others(used: Iterable[str], hashes: FileHashes) -> tuple[tuple[Compiler, ...], list[Finding]]:
+    """The compilers that are present but not asked for, and what is wrong with their installs."""
+    compilers, findings = [], list[Finding]()
     for name in toolchain.NAMES:
         if name not in used:
             with contextlib.suppress(ToolchainError):
-                yield toolchain.select(name, hashes).compiler
+                tools = toolchain.select(name, hashes)
+                compilers.append(tools.compiler)
+                findings += mismatches(tools)
+    return tuple(compilers), findings
 
 
 def toolchain_for(name: str, hashes: FileHashes) -> Toolchain:
@@ -68,15 +72,16 @@ def audit(build: Build, tools: Toolchain) -> tuple[Source, Compiler | None]:
     try:
         artifact = cache.compile(**build, strict=False)
     except CompileError as error:
-        failure = Finding(
-            "compile-failed", str(error), str(path), None, Severity.ERROR, "Mend the source."
-        )
+        # The causes are findings of their own here, so the message is the one without them.
+        remedy = "Mend the install, or else the source." if error.findings else "Mend the source."
+        failure = Finding("compile-failed", error.args[0], str(path), None, Severity.ERROR, remedy)
         named = take(tuple(build["options"]), "-arch", "--gpu-architecture")[0]
         arch, kind = target.resolve(
             tools, named[0] if named else build["arch"], Kind(build["kind"])
         )
         asked = (build["compiler"], tuple(build["options"]), tuple(build["names"]))
-        return Source(path.name, arch, kind, *asked, path=str(path), findings=(failure,)), None
+        findings = (failure, *error.findings)
+        return Source(path.name, arch, kind, *asked, path=str(path), findings=findings), None
 
     return describe(artifact, str(path)), artifact.compiler
 
@@ -98,7 +103,7 @@ def describe(artifact: cache.Artifact, path: str) -> Source:
         return source
     request, manifest = artifact.inputs.request, artifact.inputs.manifest
     used = sorted({int(name.partition(":")[0]) for name in manifest.files})
-    mismatches = header_mismatches(request.compiler, [artifact.roots[root] for root in used])
+    mixed = header_mismatches(request.compiler, [artifact.roots[root] for root in used])
     return replace(
         source,
         compiler=request.compiler.name,
@@ -106,7 +111,7 @@ def describe(artifact: cache.Artifact, path: str) -> Source:
         names=request.names,
         sha256=request.source,
         manifest=manifest,
-        findings=(*source.findings, *mismatches),
+        findings=(*source.findings, *mixed),
     )
 
 
@@ -119,20 +124,6 @@ def in_order(sources: Iterable[Source]) -> tuple[Source, ...]:
 def distinct(compilers: Iterable[Compiler | None]) -> tuple[Compiler, ...]:
     found = {(compiler.name, digest(compiler)): compiler for compiler in compilers if compiler}
     return tuple(found[place] for place in sorted(found))
-
-
-def header_mismatches(compiler: Compiler, folders: Iterable[str]) -> Iterator[Finding]:
-    for folder in folders:
-        headers = discovery.header_release(folder)
-        if headers and headers != release(compiler.version):
-            yield Finding(
-                "headers-mismatch",
-                "{} {} is used with the headers of CUDA {}.{}".format(
-                    compiler.name, compiler.version, *headers
-                ),
-                folder,
-                remedy="Install the compiler and the headers of one release.",
-            )
 
 
 def _with_remedy(finding: Finding, path: str) -> Finding:

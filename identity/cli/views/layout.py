@@ -165,7 +165,8 @@ def _store(store: StoreHealth) -> Iterator[Row]:
         yield "state", f"refused: {store.problem}"
         return
     cap = f" of {size(store.cap)}" if store.cap else ""
-    yield "state", f"private, {'writable' if store.writable else 'read-only'}"
+    fault = f"not writable: {store.write_problem}" if store.write_problem else "read-only"
+    yield "state", f"private, {'writable' if store.writable else fault}"
     yield "size", f"{size(store.bytes)}{cap}, {size(store.free_bytes)} free"
     faults = f"{store.damaged} damaged, {count(store.io_errors, 'I/O error')}"
     yield "so far", f"{count(store.hits, 'hit')}, {count(store.misses, 'miss', 'misses')}, {faults}"
