@@ -14,12 +14,15 @@ from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 
 from identity.artifacts import ArtifactIdentity, Kind
+from identity.cuda import symbols as symbol_tables
+from identity.cuda.symbols import GLOBALS, Symbol
 from identity.errors import InputError
 from identity.records.framing import frame_value
 
 MAGIC = b"\x7fELF"
 TARGET = "(target)"  # The target comes from the ELF header, but is listed like a section.
 _DEBUG = re.compile(r"(\.nv\.merc)?(\.rela?)?\.(nv_)?debug_|\.nv\.debug")
+_RELOCATIONS = re.compile(r"(\.nv\.merc)?\.rela?\.")
 # Names and the assembler's command line. From sm_100, ".nv.merc" sections double the others.
 _BOOKKEEPING = re.compile(r"\.(sh)?strtab$|\.symtab_shndx$|\.note\.nv\.tkinfo$")
 # Attributes in .nv.info that begin with a symbol's number: the parameter bank, the frame size,
@@ -47,9 +50,13 @@ class Section(NamedTuple):
 
 
 def identity_of(cubin: bytes) -> ArtifactIdentity:
+    """Raises InputError."""
+    return ArtifactIdentity(None, Kind.CUBIN, digest_of(cubin), _former_digest(cubin))
+
+
+def digest_of(cubin: bytes) -> str:
     """From the sections that matter, since the others hold paths. Raises InputError."""
-    sections = [section for section in read(cubin, "the kernel") if section.matters]
-    return ArtifactIdentity(None, Kind.CUBIN, _digest(sections), _former_digest(cubin))
+    return _digest([section for section in read(cubin, "the kernel") if section.matters])
 
 
 def _former_digest(cubin: bytes) -> str:
@@ -88,7 +95,7 @@ def _sections(elf: Any, data: bytes) -> Iterator[Section]:
         return data[start:end]
 
     tables = {
-        number: _symbols(content(section), content(sections[section["sh_link"]]), names)
+        number: symbol_tables.parse(content(section), content(sections[section["sh_link"]]), names)
         for number, section in enumerate(sections)
         if section.name.endswith(".symtab")
     }
@@ -96,28 +103,44 @@ def _sections(elf: Any, data: bytes) -> Iterator[Section]:
     flags = elf["e_flags"] & 0xFFFFFF
     capability = (flags >> 8 if elf["e_ident"]["EI_ABIVERSION"] >= 8 else flags) & 0xFF
     yield Section(TARGET, capability, "sm", flags)
+    every = [symbol for table in tables.values() for symbol in table]
+    movable = symbol_tables.are_movable(every)
+    variables = {s.name: content(s) for s in sections if movable and s.name.endswith(GLOBALS)}
+    described = {
+        number: symbol_tables.by_content(table, variables)
+        if movable
+        else symbol_tables.by_place(table)
+        for number, table in tables.items()
+    }
+    named = {number: [symbol[0] for symbol in table] for number, table in described.items()}
+    found = []
     for number, section in enumerate(sections):
+        name, link = section.name, section["sh_link"]
         if number in tables:
-            lasting = [symbol for symbol in tables[number] if not _DEBUG.match(symbol[1])]
-            yield Section(section.name, len(lasting), "symbol", sorted(lasting))
-        elif section.name:
-            symbols = [symbol[0] for symbol in tables.get(section["sh_link"], ())]
-            meaning = _meaning(section.name, content(section), symbols)
+            lasting = [symbol for symbol in described[number] if not _DEBUG.match(symbol[1])]
+            found.append(Section(name, len(lasting), "symbol", sorted(lasting)))
+        elif name:
+            meaning: Any = _meaning(name, content(section), named.get(link, ()))
             # _VARIES_WITH_LINE_INFO changes the size of these sections.
-            size = None if section.name.startswith(".nv.merc.nv.info") else section["sh_size"]
-            yield Section(section.name, size, "byte", (section["sh_flags"], meaning))
+            size = None if name.startswith(".nv.merc.nv.info") else section["sh_size"]
+            if movable and _RELOCATIONS.match(name) and name.endswith(GLOBALS):
+                target = names[section["sh_info"]]
+                meaning = _by_holder(meaning, target, tables[link], named[link])
+            elif name in variables:
+                meaning, size = symbol_tables.unnamed(name, variables[name], every), None
+            if movable:
+                name = symbol_tables.without_counters(name)
+            found.append(Section(name, size, "byte", (section["sh_flags"], meaning)))
+    yield from found
 
 
-def _symbols(table: bytes, strings: bytes, sections: Sequence[str]) -> list[tuple[Any, ...]]:
-    symbols = []
-    for start, info, other, where, value, size in struct.iter_unpack("<IBBHQQ", table):
-        name = strings[start : strings.index(0, start)]
-        section = sections[where] if where < len(sections) else str(where)
-        # The name of a static holds a hash that changes with the options.
-        if b"_INTERNAL_" in name:
-            name = f"{section}+{value}".encode()
-        symbols.append((name, section, info, other, value, size))
-    return symbols
+def _by_holder(
+    relocations: Sequence[Any], target: str, table: Sequence[Symbol], names: Sequence[bytes]
+) -> list[tuple[Any, ...]]:
+    """Pointers among the global data, each placed within the variable that holds it."""
+    places = [(symbol_tables.holder(target, offset, table), rest) for offset, *rest in relocations]
+    entries = [(names[number], within, *rest) for (number, within), rest in places]
+    return sorted(entries, key=lambda entry: entry[:2])
 
 
 def _meaning(name: str, data: bytes, symbols: Sequence[bytes]) -> object:
