@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from identity import libraries
 from identity.cache.local.store import Store
 from identity.integrations import library_kernels
 from tests.support import let_files_settle
@@ -31,3 +32,36 @@ def test_a_kernel_belongs_to_the_one_library_that_names_it(workdir, store_dir, m
     monkeypatch.delattr(library_kernels, "_search")
     monkeypatch.delattr(hashlib, "file_digest")
     assert library_kernels.homes(symbols, Store(str(store_dir))) == homes
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+def test_a_kernel_that_is_compiled_at_run_time_belongs_to_the_library_with_its_source(
+    workdir, store_dir, monkeypatch
+):
+    Path("library.cpp").write_text("""
+    __attribute__((section(".nv_fatbin"))) char code[] = "device code";
+    namespace at::native { char erfcx_name[1], mul_name[1], prod_name[1], i0e_name[1]; }
+    const char* source = "template <typename T> T erfcx(T x); T scale(T x);";
+    """)
+    subprocess.run(["g++", "-shared", "-fPIC", "library.cpp", "-o", "libtorch_cuda.so"], check=True)
+    torch, cudnn = "libtorch_cuda", "libcudnn_engines_runtime_compiled"
+    shutil.copy(f"{torch}.so", f"{cudnn}.so")
+    for name in torch, cudnn:
+        ctypes.CDLL(f"{workdir}/{name}.so")
+    ours = [file for file in libraries.mapped() if file.path.startswith(str(workdir))]
+    monkeypatch.setattr(libraries, "mapped", lambda: ours)
+    expected = {
+        "erfcx_kernel": torch,
+        "erfcx_vectorized4_kernel": torch,
+        "mul_kernel_kernel": torch,
+        "calc_i0e_vectorized8_kernel": torch,
+        "reduction_prod_kernel": torch,
+        "cudnn_generated_fort_native_sdpa_sm90_flash_fprop_kernel0_0": cudnn,
+        "_ZN5cudnn6fusion28compute_dot_do_o_specializedILb1ELi64EEEvPKv": cudnn,
+        "scale_kernel": None,
+        "scale_vectorized4_kernel": None,
+        "mul_kernel": None,
+        "reduction_scale_kernel": None,
+    }
+    homes = library_kernels.homes(list(expected), Store(str(store_dir)))
+    assert {symbol: home and home.name for symbol, home in homes.items()} == expected
