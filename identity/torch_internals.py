@@ -6,8 +6,9 @@ or behaves differently, the function raises CaptureError that says what cannot b
 
 import ctypes
 import gc
+import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import cache, partial, wraps
 from operator import attrgetter, itemgetter
@@ -301,6 +302,32 @@ def hook_inductor_loads(
 
     kernels = launcher.StaticallyLaunchedTritonKernel
     wrap(undo, kernels, "load_kernel", load_kernel, "self", "device")
+
+
+def is_inductor_load(files: Collection[str]) -> bool:
+    """`files` are those on the stack of a load, each as the last three parts of its path."""
+    return "_inductor/runtime/triton_heuristics.py" in files
+
+
+def is_inductor_trial(files: Collection[str]) -> bool:
+    """Whether a kernel is loaded only to time a candidate, while its graph is being compiled."""
+    return any(
+        file in files
+        for file in (
+            "torch/_inductor/autotune_process.py",
+            "torch/_inductor/scheduler.py",
+            "torch/_inductor/select_algorithm.py",
+            "_inductor/fx_passes/pad_mm.py",
+        )
+    )
+
+
+def inductor_ptxas() -> str | None:
+    """The ptxas that PyTorch ships, which Inductor uses unless TRITON_PTXAS_PATH names another."""
+    if not (file := getattr(sys.modules.get(INDUCTOR_LAUNCHER), "__file__", None)):
+        return None
+    path = os.path.join(file.rsplit(os.sep, 3)[0], "bin", "ptxas")
+    return path if os.access(path, os.X_OK) else None
 
 
 def hook_inductor_captures(

@@ -108,6 +108,11 @@ class EntryPoint:
             return round(float(call("cuEventElapsedTime", start, end)) * 1e6)
 
 
+def function_of(kernel: int) -> int:
+    """The CUfunction of a CUkernel in the current context, by which a graph knows it."""
+    return int(call("cuKernelGetFunction", kernel))
+
+
 def parameters(query: str, handle: Any) -> list[tuple[int, int]]:
     """Each parameter's offset and size. The driver gives no count, so we ask until it fails."""
     found: list[tuple[int, int]] = []

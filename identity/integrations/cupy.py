@@ -8,7 +8,7 @@ import copy
 import os
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache
 from types import SimpleNamespace
@@ -19,7 +19,8 @@ from identity.cache.compiling.arguments import make_job
 from identity.cache.compiling.compilation import Compilation
 from identity.cache.local import store as stores
 from identity.errors import CompileError, InputError, ToolchainError, warn
-from identity.integrations import cupy_modules
+from identity.integrations import cupy_modules, cupy_uncached
+from identity.integrations.loads import harmlessly, variant_of
 from identity.patching import Unrecognised, replace, wrap
 from identity.toolchain.discovery import Found
 from identity.toolchain.nvrtc import Nvrtc
@@ -34,6 +35,7 @@ _NO_CACHE = SimpleNamespace(load=lambda *_: None, save=lambda *_: None)
 
 class _Thread(threading.local):
     made: list[Artifact] | None = None  # a list while CuPy compiles a module that we can reproduce
+    output: Any = None  # what one of CuPy's own compilers made last
 
 
 _thread = _Thread()
@@ -46,25 +48,57 @@ def attach(cupy: Any, undo: ExitStack) -> None:
     replace(undo, compiler, "_kernel_cache_backend", _NO_CACHE)
     wrap(undo, compiler, "_compile_module_with_cache", _compile_module, "source", "options")
     wrap(undo, compiler._NVRTCProgram, "compile", _compile, "self", "options", "log_stream")
+    wrap(undo, compiler, "compile_using_nvcc", _compile_using_nvcc)
     cupy_modules.attach(cupy, undo)
+    cupy_uncached.attach(cupy, undo)
 
 
 def _compile_module(
     original: Callable[..., Any], source: str, options: tuple[str, ...] = (), **keywords: Any
 ) -> Any:
     jitify = keywords.get("jitify") or "-DCUPY_USE_JITIFY" in options
-    if jitify or keywords.get("backend", "nvrtc") != "nvrtc":
-        module = original(source, options, **keywords)
-        _warn_uncached("it asks for Jitify" if jitify else "it asks for nvcc")
-        return module
-    made = _thread.made = []
+    cacheable = not jitify and keywords.get("backend", "nvrtc") == "nvrtc"
+    made: list[Artifact] = []
+    _thread.made, _thread.output = made if cacheable else None, None
     try:
         module = original(source, options, **keywords)
     finally:
-        _thread.made = None
-    if made and not isinstance(module, bytes):  # CuPy returns LTO-IR as bytes, without loading it.
-        cupy_modules.register(module, made[0], _own_folders())
+        output, _thread.made, _thread.output = _thread.output, None, None
+    if not isinstance(module, bytes):  # CuPy returns LTO-IR as bytes, without loading it.
+        if made:
+            cupy_modules.register(module, made[0], _own_folders())
+        else:
+            with harmlessly("CuPy"):
+                variant = _variant(source, options, keywords)
+                cupy_uncached.register(module, _name(source), output, variant)
+    if not cacheable:
+        _warn_uncached("it asks for Jitify" if jitify else "it asks for nvcc")
     return module
+
+
+def _variant(source: str, options: Sequence[str], keywords: Mapping[str, Any]) -> str:
+    """CuPy writes the types into the source, so only a header or the compiler is left to differ."""
+    from cupy.cuda import Device
+
+    folders, options = take(options, "-I", "--include-path")
+    users = [folder for folder in folders if folder not in _own_folders()]
+    chosen = [keywords.get(name) for name in ("arch", "backend", "jitify", "name_expressions")]
+    return variant_of(source, options, users, chosen, Device().compute_capability)
+
+
+def _name(source: str) -> str:
+    return kernel[1] if (kernel := _KERNEL.search(source)) else "cupy"
+
+
+def _compile_using_nvcc(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    _thread.output = original(*arguments, **keywords)
+    return _thread.output
+
+
+def _compile_uncached(original: Callable[..., Any], *arguments: Any) -> Any:
+    compiled = original(*arguments)
+    _thread.output = compiled[0]
+    return compiled
 
 
 def _compile(
@@ -72,7 +106,7 @@ def _compile(
 ) -> Any:
     # CuPy compiles an empty program to learn NVRTC's version.
     if _thread.made is None or not program.src:
-        return original(program, options, log_stream)
+        return _compile_uncached(original, program, options, log_stream)
     try:
         artifact = _artifact(program, options)
     except (CompileError, InputError, ToolchainError) as error:
@@ -83,7 +117,7 @@ def _compile(
             log_stream.write(artifact.log)
         return artifact.data, dict(artifact.symbols) or None
     # For a wrong source, this raises CuPy's own error.
-    compiled = original(program, options, log_stream)
+    compiled = _compile_uncached(original, program, options, log_stream)
     _warn_uncached(reason)
     return compiled
 
@@ -96,8 +130,7 @@ def _artifact(program: Any, options: Sequence[str]) -> Artifact:
     users = max((n for n, path in enumerate(folders, 1) if path not in _own_folders()), default=0)
     tools = copy.copy(_nvrtc())
     tools.include_dirs = tuple(folders[users:])
-    kernel = _KERNEL.search(program.src)
-    name = os.path.join(program.name and _NOWHERE, f"{kernel[1] if kernel else 'cupy'}.cu")
+    name = os.path.join(program.name and _NOWHERE, f"{_name(program.src)}.cu")
     kind, names = _KINDS[program.method], program.name_expressions or ()
     job = make_job(tools, program.src, name, None, kind, folders[:users], options, None, names)
     return Compilation(stores.for_compiling(), tools, job, {}).run(strict=None)

@@ -85,7 +85,8 @@ def _current(
     first = memoised(*arguments, **keywords)
     newest = _newest.get(first, first)
     loaded = registry.get(getattr(newest, "module", newest).ptr, Loader.CUPY)
-    if loaded and not loaded.owner.is_current() and (not may_change or may_change(arguments[0])):
+    edited = loaded and loaded.artifact and not loaded.owner.is_current()
+    if edited and (not may_change or may_change(arguments[0])):
         newest = _newest[first] = memoised.__wrapped__(*arguments, **keywords)
     return newest
 

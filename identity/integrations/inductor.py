@@ -1,10 +1,10 @@
 """torch.compile: a code identity for its kernels, and no alarm for what it checks itself."""
 
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 from identity import torch_internals
+from identity.integrations.loads import harmlessly
 from identity.integrations.triton import register
 from identity.runtime import registry
 from identity.runtime.registry import Loader
@@ -13,7 +13,12 @@ from identity.runtime.registry import Loader
 def attach_launcher(launcher: Any, undo: ExitStack) -> None:
     """The static launcher loads Triton's cubins without calling Triton's hooks."""
     undo.callback(registry.forget, Loader.INDUCTOR)
-    torch_internals.hook_inductor_loads(launcher, undo, partial(register, Loader.INDUCTOR))
+    torch_internals.hook_inductor_loads(launcher, undo, _register)
+
+
+def _register(function: int, symbol: str, path: str) -> None:
+    with harmlessly("PyTorch"):
+        register(Loader.INDUCTOR, function, symbol, path)
 
 
 def attach_graphs(trees: Any, undo: ExitStack) -> None:

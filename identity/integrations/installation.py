@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from identity.graph.guard.guard import OnStale
 
 
-_FRAMEWORKS = ("cupy", "torch", INDUCTOR_GRAPHS, INDUCTOR_LAUNCHER, "triton")
+_FRAMEWORKS = ("cupy", "numba.cuda", "torch", INDUCTOR_GRAPHS, INDUCTOR_LAUNCHER, "triton")
 
 options: dict[str, Any] = {}  # for the captures to come
 _undo = ExitStack()
@@ -91,6 +91,10 @@ def _integration(name: str) -> Callable[[ModuleType, ExitStack], None]:
         from identity.integrations import cupy
 
         return cupy.attach
+    if name == "numba.cuda":
+        from identity.integrations import numba
+
+        return numba.attach
     if name == "torch":
         from identity.integrations import torch
 

@@ -9,8 +9,9 @@ from __future__ import annotations
 import contextlib
 import enum
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from identity import forks
 from identity.errors import InputError
 
 if TYPE_CHECKING:
@@ -52,7 +53,20 @@ class Loader(enum.Enum):
     CUPY = enum.auto()
     TRITON = enum.auto()
     INDUCTOR = enum.auto()
+    NUMBA = enum.auto()
     LIBRARY = enum.auto()
+
+
+class LoadedKernel(NamedTuple):
+    """A kernel that a framework has loaded. None of its fields depends on a user's folders."""
+
+    loader: str  # "triton", "inductor", "cupy" or "numba"
+    name: str
+    code: str | None  # a hex digest; None if unknown
+    tuned: bool  # An autotuner loaded it, so a run with a warm cache may load fewer of this name.
+    # Kernels of one loader, name and variant should have the same code. Where that is not known
+    # of a kernel, its variant is its code.
+    variant: str
 
 
 class Loaded:
@@ -86,6 +100,13 @@ Handle = int | tuple[int, str]
 
 _loaded: dict[Handle, Loaded] = {}
 _served: set[tuple[str, str]] = set()
+# Every load, as its loader, name, tuning, variant, and the SHA-256 of its bytes. No lock guards
+# these, since a signal handler or a forked child could wait for one for ever.
+_loads: dict[tuple[Loader, str, bool, str | None, bytes | None], None] = {}
+_codes: dict[bytes | None, bytes | str | None] = {None: None}  # A digest replaces each cubin.
+_revision = 0
+# Triton's integration sets this.
+find_tools: Callable[[], dict[str, str]] | None = None
 # `install` sets this. It finds the libraries of kernels that no loader has announced.
 search: Callable[[Sequence[str]], Mapping[str, Code | None]] | None = None
 
@@ -93,10 +114,12 @@ search: Callable[[Sequence[str]], Mapping[str, Code | None]] | None = None
 def add(handle: Handle, code: Loaded) -> None:
     """The driver reuses handles, so this replaces whatever had that handle before."""
     _loaded[handle] = code
+    _changed()
 
 
 def remove(handle: Handle) -> None:
-    _loaded.pop(handle, None)
+    if _loaded.pop(handle, None):
+        _changed()
 
 
 def forget(loader: Loader) -> None:
@@ -114,6 +137,62 @@ def get(handle: Handle, loader: Loader) -> Loaded | None:
 def loaded() -> list[Loaded]:
     """Everything that is known to be loaded, oldest first."""
     return list(_loaded.copy().values())
+
+
+def add_kernel(
+    loader: Loader,
+    name: str,
+    code: bytes | str | None,
+    *,
+    tuned: bool = False,
+    variant: str | None = None,
+) -> None:
+    """Note a load for `kernels`. `code` is a cubin, the digest of other code, or unknown."""
+    import hashlib  # The integration that calls this has imported it already.
+
+    key = None
+    if code is not None:
+        key = hashlib.sha256(code.encode() if isinstance(code, str) else code).digest()
+        _codes.setdefault(key, code)
+    if (load := (loader, name, tuned, variant, key)) not in _loads:
+        _loads[load] = None
+        _changed()
+
+
+def kernels() -> list[LoadedKernel]:
+    """Each distinct kernel that a framework has ever loaded, oldest first. Any thread may ask."""
+    found = []
+    for loader, name, tuned, variant, key in _loads.copy():
+        if isinstance(code := _codes[key], bytes):
+            code = _codes[key] = _digest(code)
+        found.append(LoadedKernel(loader.name.lower(), name, code, tuned, variant or code or ""))
+    return list(dict.fromkeys(found))
+
+
+def _digest(cubin: bytes) -> str | None:
+    with forks.delayed():
+        from identity.cuda.cubins import digest_of
+
+    try:
+        return digest_of(cubin)
+    except InputError:
+        return None
+
+
+def revision() -> int:
+    """A number that grows whenever `kernels` or `loaded` changes."""
+    return _revision
+
+
+def _changed() -> None:
+    global _revision
+    _revision += 1
+
+
+def tools() -> dict[str, str]:
+    """The paths of the files that Triton would compile with now, by name. Any thread may ask."""
+    find = find_tools
+    return find() if find else {}
 
 
 def identify(functions: Sequence[Function]) -> dict[Function, Code | None]:

@@ -10,7 +10,7 @@ from identity.cuda.nodes import Function
 from identity.libraries import Binary
 from identity.runtime import registry
 from identity.runtime.registry import Loaded, Loader
-from tests.support import build
+from tests.support import REPO, build
 
 LIBRARY = Binary("libtorch_cuda", "aa")
 
@@ -19,6 +19,7 @@ LIBRARY = Binary("libtorch_cuda", "aa")
 def nothing_loaded(monkeypatch):
     monkeypatch.setattr(registry, "_loaded", {})
     monkeypatch.setattr(registry, "_served", set())
+    monkeypatch.setattr(registry, "_loads", {})
 
 
 def test_what_a_loader_adds_is_seen_by_the_guard_the_audit_and_the_ranks():
@@ -81,3 +82,39 @@ def test_uninstall_forgets_what_the_integrations_knew_and_keeps_our_own():
     assert len(registry.loaded()) == 2
     identity.uninstall()
     assert registry.loaded() == [ours]
+
+
+def test_every_kernel_that_was_loaded_is_listed_once_and_digested_once(monkeypatch):
+    alice, bob, edited = (
+        (REPO / f"fixtures/cubins/triton-3.6-sm_90-{name}.cubin").read_bytes()
+        for name in ("alice", "bob", "condition")
+    )
+    for code in alice, bob, alice, edited, edited[:99], None:
+        registry.add_kernel(Loader.TRITON, "k", code, variant="v")
+    registry.add_kernel(Loader.INDUCTOR, "k", alice, tuned=True)
+    registry.add_kernel(Loader.CUPY, "k.ptx", "ab")
+    registry.forget(Loader.TRITON)
+    expected = [
+        ("triton", "k", first := identity_of(alice).digest, False, "v"),
+        ("triton", "k", identity_of(edited).digest, False, "v"),
+        ("triton", "k", None, False, "v"),
+        ("inductor", "k", first, True, first),
+        ("cupy", "k.ptx", "ab", False, "ab"),
+    ]
+    assert registry.kernels() == expected
+    monkeypatch.delattr(registry, "_digest")
+    registry.add_kernel(Loader.TRITON, "k", alice, variant="v")
+    assert registry.kernels() == expected
+
+
+def test_the_revision_grows_with_each_change_and_only_then():
+    def grows(change, *arguments):
+        before = registry.revision()
+        change(*arguments)
+        return registry.revision() > before
+
+    assert grows(registry.add, 7, Loaded(Loader.IDENTITY, LIBRARY))
+    assert grows(registry.remove, 7) and not grows(registry.remove, 7)
+    load = Loader.NUMBA, "k", b"cubin"
+    assert grows(registry.add_kernel, *load) and not grows(registry.add_kernel, *load)
+    assert not grows(registry.kernels)

@@ -1,0 +1,26 @@
+"""What the hooks on the frameworks' loads have in common."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from identity.errors import IdentityWarning, warn
+
+
+@contextmanager
+def harmlessly(framework: str) -> Iterator[None]:
+    """A fault in this block is a warning, since the program's own load must go on."""
+    try:
+        yield
+    except Exception as error:
+        with suppress(IdentityWarning):  # The program may have made errors of warnings.
+            warn(
+                f"a kernel of {framework} cannot be identified ({error!r}); "
+                f"upgrade kernel-identity, or use an earlier {framework}",
+                once=(harmlessly, framework),
+            )
+
+
+def variant_of(*specialisation: object) -> str:
+    """A value whose repr holds an address makes the variant unique, which is the safe side."""
+    return hashlib.sha256(ascii(specialisation).encode()).hexdigest()
