@@ -9,6 +9,7 @@ import attrs
 
 from identity.cuda import device
 from identity.errors import InputError, PolicyError, warn
+from identity.policies import frameworks
 from identity.policies.routes import Candidate
 from identity.records import (
     added,
@@ -62,6 +63,11 @@ class _Declared:
             self._made[ordinal] = policy, _identify(self._name, policy, self.per_device)
         return self._made[ordinal]
 
+    def known(self) -> list[LivePolicy]:
+        """As it has been worked out so far, in the order of the devices."""
+        made = self._made.copy()
+        return [made[ordinal][1] for ordinal in sorted(made, key=lambda ordinal: ordinal or 0)]
+
 
 # This dict is replaced and never changed, so a guard can tell by one comparison that no policy was
 # declared or withdrawn.
@@ -112,13 +118,26 @@ def live(ordinal: int | None = None) -> tuple[LivePolicy, ...]:
     """Every policy in force: those declared, then PyTorch's if it has been imported."""
     if "torch" not in sys.modules:
         return declared(ordinal)
+    of_torch = _of_torch()
+    if of_torch.problem:
+        warn(f"a numeric setting is unknown: {of_torch.problem}", once=of_torch.problem)
+    return (*declared(ordinal), of_torch)
+
+
+def known() -> tuple[LivePolicy, ...]:
+    """As `live`, for any thread at any time: it never warns, or calls the driver or the program.
+
+    A policy that depends on the device is given for the first device that has asked for it.
+    """
+    found = [policy for _, entry in sorted(_declared.items()) for policy in entry.known()[:1]]
+    return (*found, _of_torch()) if frameworks.imported("torch") else tuple(found)
+
+
+def _of_torch() -> LivePolicy:
     from identity.policies import numerics  # Only a program that uses PyTorch pays for this.
 
-    of_torch = _identify(TORCH, numerics.TorchNumerics.current())
-    if problem := numerics.problem():
-        warn(f"a numeric setting is unknown: {problem}", once=problem)
-        of_torch = replace(of_torch, digest=None, problem=problem)
-    return (*declared(ordinal), of_torch)
+    policy, problem = _identify(TORCH, numerics.TorchNumerics.current()), numerics.problem()
+    return replace(policy, digest=None, problem=problem) if problem else policy
 
 
 def admit(candidates: Iterable[Candidate], ordinal: int | None = None) -> None:
