@@ -25,6 +25,7 @@ class Mapped(NamedTuple):
     inode: int
     deleted: bool  # removed, or replaced by another file, since it was mapped
     spans: list[range]
+    is_code: bool = False  # whether some of it may be run
 
 
 def mapped(pid: int | str = "self") -> list[Mapped]:
@@ -38,11 +39,13 @@ def mapped(pid: int | str = "self") -> list[Mapped]:
         for line in lines:
             fields = line.rstrip("\n").split(maxsplit=5)
             if len(fields) == 6 and fields[5].startswith("/"):
-                span, _, _, _, inode, path = fields
+                span, permissions, _, _, inode, path = fields
                 if (path, inode) not in files:
                     files[path, inode] = Mapped(
                         path.removesuffix(_DELETED), int(inode), path.endswith(_DELETED), []
                     )
+                if "x" in permissions:
+                    files[path, inode] = files[path, inode]._replace(is_code=True)
                 start, end = span.split("-")
                 files[path, inode].spans.append(range(int(start, 16), int(end, 16)))
     return list(files.values())

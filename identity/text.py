@@ -1,4 +1,4 @@
-"""Counts and lists as messages give them."""
+"""Counts, lists and users' text as messages give them."""
 
 from collections.abc import Sequence
 
@@ -18,3 +18,8 @@ def some(items: Sequence[str], most: int = 6) -> str:
     """The first `most` items on one line, and a count of the rest."""
     more = len(items) - most
     return ", ".join(items[:most]) + (f" and {more} more" if more > 0 else "")
+
+
+def printable(text: str) -> str:
+    """`text`, with its control characters and undecodable bytes spelled out as escapes."""
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)

@@ -15,7 +15,7 @@ import attrs
 from identity.errors import InputError
 from identity.findings import Severity
 from identity.policies.ledger.entries import Claim
-from identity.records import from_json, incidental, record, replace
+from identity.records import added, from_json, incidental, record, replace
 from identity.records.declaration import roles
 
 if TYPE_CHECKING:
@@ -73,6 +73,7 @@ class Rules:
     kernels: tuple[Kernel, ...] = ()
     verified: tuple[Claim, ...] = ()  # the claims of which each artifact needs a pass
     path: str | None = incidental(default=None)
+    variables: tuple[str, ...] = added(default=())  # to record, as "SITE_*"; "!NAME" leaves out
 
 
 def find() -> Rules:

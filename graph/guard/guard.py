@@ -17,6 +17,7 @@ from identity.graph.launches import LaunchSet
 from identity.graph.memory import allocations
 from identity.graph.memory.allocations import Allocation, Binding
 from identity.policies import LivePolicy
+from identity.text import some
 
 OnStale = Literal["raise", "warn"] | Callable[[StaleGraphError], object]
 
@@ -74,6 +75,7 @@ class Guard:
         self._memory = _Memory(bindings)
         self._monitors = [*(watching.monitor(w, self._memory.at) for w in watchers), *monitors]
         self._warned: tuple[Change, ...] = ()
+        self._causes: dict[tuple[str, ...], str] = {}
         # The last reading and its changes are one value, so that other threads see both or neither.
         self._last: tuple[object, tuple[Change, ...]]
         self._arm()
@@ -135,6 +137,17 @@ class Guard:
         elif changes != self._warned:
             self._warned = changes
             warn(f"{error(changes, self.place)} It is replayed anyway, as on_stale is 'warn'.")
+        self._count_stale()
+
+    def _count_stale(self) -> None:
+        # The program's own function may have put things right.
+        if not (changes := self.changes()):
+            return
+        # A value that changes in every step is one cause, which is told as it first was.
+        subjects = tuple([change.subject for change in changes])
+        if subjects not in self._causes:
+            self._causes[subjects] = some([f"{c.subject} {c.what}" for c in changes], 3)
+        captured.stale[self.place, self._causes[subjects]] += 1
 
     def rebind(self) -> None:
         """Accept memory that was mapped again, on purpose, where the graph expects it.

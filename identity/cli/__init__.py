@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from identity.cli.terminal import printable
 from identity.errors import IdentityError
+from identity.text import printable
 from identity.version import __version__
 
 # Each is `command` in the module of its name, which is imported only when it runs.

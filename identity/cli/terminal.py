@@ -6,11 +6,7 @@ from collections.abc import Iterable, Sequence
 import click
 
 from identity.records import to_json
-
-
-def printable(text: str) -> str:
-    """`text`, with its control characters and undecodable bytes spelled out as escapes."""
-    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+from identity.text import printable
 
 
 def one_line(text: str) -> str:

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 from identity.errors import warn
 from identity.integrations.imports import ImportHook
 from identity.patching import replace
-from identity.runtime import registry
+from identity.policies import history
+from identity.runtime import imported, registry, variables
 from identity.torch_internals import INDUCTOR_GRAPHS, INDUCTOR_LAUNCHER
 
 if TYPE_CHECKING:
@@ -51,6 +52,8 @@ def install(
         _undo.callback(imports.stop)
         imports.start()
         _attach_libraries()
+        imported.follow(_undo)
+        variables.follow(_undo, history.is_compiling)
 
 
 def uninstall() -> None:

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 from click.testing import CliRunner
 
@@ -40,3 +41,12 @@ def codes(report):
     if isinstance(report, dict):
         return [f["code"] for f in report["findings"] if f["code"] != "target-assumed"]
     return [finding.code for finding in report.findings]
+
+
+def extension(path, value, section=".nv_fatbin", more=""):
+    """A shared library that has `value` where nvcc would put its device code."""
+    Path(path).parent.mkdir(exist_ok=True)
+    source = f'__attribute__((section("{section}"))) const int code = {value};\n{more}'
+    command = ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", path]
+    subprocess.run(command, input=source, text=True, check=True)
+    return Path(path).absolute()

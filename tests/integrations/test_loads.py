@@ -225,7 +225,7 @@ def test_what_cupys_own_compiler_made_last_is_what_it_loads(monkeypatch):
 def test_cupys_cached_kernels_are_the_same_for_two_users(workdir, monkeypatch):
     def artifact(user):
         site = f"{workdir}/{user}/site/cupy/include"
-        write({f"{site}/own.cuh": "__device__ int one(int x) { assert(x); return 1; }"})
+        write({f"{site}/own.cuh": "__device__ int one(int x) { return x; }"})
         monkeypatch.chdir(workdir / user)
         monkeypatch.setenv("IDENTITY_CACHE_DIR", f"{workdir}/{user}/store")
         monkeypatch.setattr(cupy, "_own_folders", lambda: {site})

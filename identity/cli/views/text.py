@@ -6,10 +6,10 @@ from collections.abc import Iterable
 import click
 
 from identity.audit.model import Report
-from identity.cli.terminal import one_line, print_table, printable
+from identity.cli.terminal import one_line, print_table
 from identity.cli.views import layout
 from identity.findings import Severity
-from identity.text import count
+from identity.text import count, printable
 
 _COLOURS = {Severity.ERROR: "red", Severity.WARNING: "yellow", Severity.INFO: "blue"}
 

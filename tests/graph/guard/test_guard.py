@@ -17,7 +17,7 @@ import identity
 from identity import IdentityWarning, StaleGraphError, policies
 from identity.cuda import contexts, device
 from identity.errors import InputError
-from identity.graph import LaunchSet
+from identity.graph import LaunchSet, captured
 from identity.graph.guard import monitors, watching
 from identity.graph.guard.guard import Guard
 from identity.graph.memory import allocations
@@ -316,6 +316,27 @@ def test_on_stale_raises_warns_once_or_calls_back():
     assert errors[0].changes == calling.changes() != ()
     with pytest.raises(StaleGraphError):
         warning.check()
+
+
+def test_stale_replays_are_in_the_report_with_their_count_and_cause(monkeypatch):
+    monkeypatch.setattr(captured, "stale", collections.Counter())
+    clean, settings = identity.audit.report(), {"on": 1}
+    warning = guard(watch=[settings], on_stale="warn")
+    mending = guard(watch=[settings], on_stale=lambda _: settings.update(on=1))
+    raising = guard(watch=[settings])
+    warning.before_replay()
+    with pytest.warns(IdentityWarning):
+        for settings["on"] in range(2, 12):
+            warning.before_replay()
+    with pytest.raises(StaleGraphError):
+        raising.before_replay()
+    mending.before_replay()
+    del warning, mending, raising
+    report = identity.audit.report()
+    [finding] = [finding for finding in report.findings if finding.code == "stale-replay"]
+    assert "replayed 10 times" in finding.message and "1 -> 2" in finding.message
+    [change] = [c for c in identity.audit.compare(clean, report) if c.area == "replay"]
+    assert (change.before, change.after, change.matters) == ("none", "10 stale replays", True)
 
 
 def test_a_policy_matters_while_it_differs_from_the_captured_one():
