@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 INDUCTOR_GRAPHS = "torch._inductor.cudagraph_trees"
 INDUCTOR_LAUNCHER = "torch._inductor.runtime.static_triton_launcher"
+COMPILER_PACKAGES = ("torch._dynamo", "torch._inductor", "torch.utils.cpp_extension")
 
 
 def _part(purpose: str) -> Callable[[Callable[..., T]], Callable[..., T]]:

@@ -1,16 +1,18 @@
 """Reports as JSON documents. docs/audit.md has the schema."""
 
+import contextlib
 import json
 import os
+import shutil
 from pathlib import Path
 from typing import Any
 
-from identity.audit.model import Report
+from identity.audit import packing
+from identity.audit.model import VERSION, Report
 from identity.errors import InputError
 from identity.records import from_json, to_json
 
 FORMAT = "identity-report"
-VERSION = 1
 PREDICATE_TYPE = "urn:kernel-identity:report:v1"  # of a signed statement about the report itself
 MAX_BYTES = 128 << 20
 
@@ -18,7 +20,13 @@ PathLike = str | os.PathLike[str]
 
 
 def to_document(report: Report) -> dict[str, Any]:
-    return {"format": FORMAT, "version": VERSION, "identity": report.digest, **to_json(report)}
+    """A report that was read from version 1 stays in that version, and so keeps its digest."""
+    head = {"format": FORMAT, "version": report.runtime.version, "identity": report.digest}
+    if report.runtime.version == 1:
+        return head | to_json(report)  # type: ignore[no-any-return]
+    packer = packing.Packer()
+    packed = report.with_launches(lambda graph: packer.pack(graph.parts))
+    return {**head, **to_json(packed), "parts": packer.parts()}
 
 
 def from_document(document: Any, name: PathLike) -> Report:
@@ -33,9 +41,13 @@ def from_document(document: Any, name: PathLike) -> Report:
             "upgrade kernel-identity"
         )
     try:
-        if version != VERSION:
+        if type(version) is not int or version < 1:
             raise InputError(f"its version is {version!r:.40}")
+        if version > 1:
+            fields = _unpacked(fields, packing.Unpacker(fields.pop("parts", ())))
         report = from_json(Report, fields)
+        if report.runtime.version != version:
+            raise InputError(f"its content is not of version {version}")
         if report.digest != identity:
             raise InputError("its content does not have the identity digest that it states")
     except (InputError, RecursionError) as error:
@@ -43,16 +55,64 @@ def from_document(document: Any, name: PathLike) -> Report:
     return report
 
 
+def _unpacked(value: Any, unpacker: packing.Unpacker, way: tuple[str, ...] = ()) -> Any:
+    """A copy of a document's fields, with a launch set in place of each packed one."""
+    if way[-2:] == ("graphs", "launches"):
+        return unpacker.unpack(value)
+    if way and way[-1] not in ("workers", "runtime", "live", "graphs"):
+        return value
+    if isinstance(value, list):
+        return [_unpacked(item, unpacker, way) for item in value]
+    if isinstance(value, dict):
+        return {name: _unpacked(item, unpacker, (*way, name)) for name, item in value.items()}
+    return value
+
+
 def write(report: Report, path: PathLike) -> None:
     """Save a report, for `read`, `diff` and `audit --against`."""
     save(to_document(report), path)
 
 
-def save(document: object, path: PathLike) -> None:
+def save(document: Any, path: PathLike) -> None:
     try:
-        Path(path).write_text(json.dumps(document, indent=2) + "\n")
+        _put(_text(document) + "\n", path)
     except OSError as error:
         raise InputError(f"{path} cannot be written: {error.strerror}") from error
+
+
+def _text(document: dict[str, Any]) -> str:
+    if not (parts := document.get("parts")):
+        return json.dumps(document, indent=2)
+    # A part takes one line. Indented field by field, the parts would be most of the file.
+    before, _, after = json.dumps({**document, "parts": []}, indent=2).rpartition("[]")
+    return before + "[\n    " + ",\n    ".join(map(json.dumps, parts)) + "\n  ]" + after
+
+
+def is_replaceable(path: PathLike) -> bool:
+    """Whether a new file can take this one's place, as none can that of a pipe or /dev/stdout."""
+    target = Path(os.path.realpath(path))
+    if os.fspath(path).startswith(("/dev/std", "/dev/fd/", "/proc/")):
+        return False
+    return os.access(target.parent, os.W_OK) and (target.is_file() or not target.exists())
+
+
+def _put(text: str, path: PathLike) -> None:
+    """A reader sees the old report or the new one, whole, wherever a file can be replaced."""
+    if not is_replaceable(path):
+        Path(path).write_text(text)
+        return
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f".identity-{os.urandom(8).hex()}")
+    try:
+        draft.write_text(text)
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copymode(target, draft)
+        try:
+            draft.replace(target)
+        except OSError:  # The file is mounted into a container, or the folder is sticky.
+            target.write_text(text)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def read(path: PathLike) -> Report:

@@ -1,17 +1,22 @@
 """What a report holds. The identity digest covers every field that is not incidental."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cached_property
 
 from identity.artifacts import Kind
+from identity.audit import packing
 from identity.cuda.device import Device, Driver
 from identity.errors import InputError
 from identity.findings import Finding, Severity
 from identity.graph.launches import LaunchSet
 from identity.headers.manifest import Manifest
+from identity.libraries import Binary
 from identity.policies.declared import LivePolicy
 from identity.policies.ledger.entries import Entry
-from identity.records import added, digest, incidental, label, or_unknown, record
+from identity.records import added, digest, incidental, label, or_unknown, record, replace
 from identity.toolchain.job import Compiler
+
+VERSION = 2
 
 
 @record("identity.host")
@@ -20,6 +25,8 @@ class Host:
     python: str | None  # "3.12"; None for a process that is not Python
     name: str = incidental()
     system: str = incidental()
+    # The CPU's vendor, and the instruction sets by which maths libraries choose their code.
+    cpu: tuple[str, ...] | None = added(default=None)
 
 
 @record("identity.library")
@@ -31,6 +38,37 @@ class Library:
     version: str | None = incidental()
     package: str | None = incidental()
     path: str = incidental()
+    # The digest of the sections that are loaded. Two builds of one extension share it, although
+    # nvcc writes the names of its temporary files into each.
+    code: str | None = added(default=None, role=incidental)
+
+
+@record("identity.loaded-kernel")
+class Kernel:
+    """A kernel that a framework compiled and loaded."""
+
+    loader: str = label()
+    name: str = label()
+    code: str | None = or_unknown()
+    tuned: bool = incidental(default=False)  # loaded by an autotuner, perhaps only to be timed
+
+
+@record("identity.python-module")
+class Module:
+    """One of the project's own files of Python, as it was imported. The script is `__main__`."""
+
+    name: str = label()
+    sha256: str | None = or_unknown()
+    path: str = incidental()
+
+
+@record("identity.stale-replays")
+class StaleReplays:
+    """The replays of one graph that went ahead although it was stale."""
+
+    cause: str
+    count: int
+    place: str = incidental()
 
 
 @record("identity.source")
@@ -66,14 +104,30 @@ class Graph:
     launches: LaunchSet
     place: str = incidental()  # file and line of the capture
 
+    @cached_property
+    def parts(self) -> list[list[packing.Part]]:
+        return list(map(packing.split, self.launches))
+
+    @cached_property
+    def digest(self) -> str:
+        return packing.digest_of(self.parts)
+
 
 @record("identity.live")
 class Live:
-    """What only the process itself can tell."""
+    """What only the process itself can tell. A part that is None was not recorded."""
 
     policies: tuple[LivePolicy, ...]
     artifacts: tuple[Source, ...]  # those that are loaded
     graphs: tuple[Graph, ...]  # those that are guarded, oldest first
+    settings: Mapping[str, str] | None = added(default=None)  # of frameworks, beside the policies
+    stale: tuple[StaleReplays, ...] | None = added(default=None)
+    # The rest is recorded only under `install`.
+    kernels: tuple[Kernel, ...] | None = added(default=None)
+    tools: tuple[Binary, ...] | None = added(default=None)  # what Triton compiles with
+    modules: tuple[Module, ...] | None = added(default=None)
+    # The values that settings and variables had earlier in the run.
+    history: Mapping[str, tuple[str, ...]] | None = added(default=None)
 
 
 @record("identity.runtime")
@@ -90,6 +144,17 @@ class Runtime:
     placement: Mapping[str, str] = incidental()  # variables that only say where things are
     # Libraries that are loaded on demand, and either only observe or come with the driver.
     helpers: tuple[Library, ...] = incidental(default=())
+    version: int = added(default=1)  # of the report's format, which decides what it can hold
+    # The site's own patterns of variables that were looked for, from its rules.
+    patterns: tuple[str, ...] = added(default=(), role=incidental)
+
+
+@record("identity.worker")
+class Worker:
+    """What the processes that a script started in one way have run, with one set of settings."""
+
+    runtime: Runtime
+    role: str = incidental()  # such as "serve.py" or "a fork of train.py"
 
 
 @record("identity.store-health")
@@ -126,15 +191,41 @@ class Report:
     findings: tuple[Finding, ...] = incidental(default=())  # the sources' too; worst first
     pid: int | None = incidental(default=None)  # None for an audit of the machine
     created: str = incidental(default="")
+    workers: tuple[Worker, ...] | None = added(default=None)  # None unless under `identity run`
 
     @property
     def digest(self) -> str:
-        return digest(self)
+        if self.runtime.version == 1:
+            return digest(self)
+        return digest(self.with_launches(lambda graph: graph.digest))
+
+    @property
+    def runtimes(self) -> tuple[Runtime, ...]:
+        """That of the process, and then those of its workers."""
+        return self.runtime, *(worker.runtime for worker in self.workers or ())
 
     @property
     def built(self) -> tuple[Source, ...]:
         """The sources that were audited, and the artifacts that are loaded."""
-        return self.sources + (self.runtime.live.artifacts if self.runtime.live else ())
+        loaded = (runtime.live.artifacts for runtime in self.runtimes if runtime.live)
+        return sum(loaded, self.sources)
+
+    def with_runtimes(self, change: Callable[[Runtime], Runtime]) -> "Report":
+        workers = self.workers and tuple(
+            replace(worker, runtime=change(worker.runtime)) for worker in self.workers
+        )
+        return replace(self, runtime=change(self.runtime), workers=workers)
+
+    def with_launches(self, stand_in: Callable[[Graph], object]) -> "Report":
+        """A copy, only to be digested or encoded, with a stand-in for each graph's launches."""
+
+        def change(runtime: Runtime) -> Runtime:
+            if not (live := runtime.live):
+                return runtime
+            graphs = tuple(replace(graph, launches=stand_in(graph)) for graph in live.graphs)
+            return replace(runtime, live=replace(live, graphs=graphs))
+
+        return self.with_runtimes(change)
 
     @property
     def has_errors(self) -> bool:

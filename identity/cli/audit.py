@@ -12,6 +12,7 @@ from click.core import ParameterSource
 from identity.audit import document, gather
 from identity.audit.checks import enforcement
 from identity.audit.collect.sources import Build
+from identity.audit.comparison import scope
 from identity.audit.comparison.reports import compare
 from identity.audit.model import Report, Source
 from identity.cli import flags
@@ -74,12 +75,12 @@ def command(
     if saved:
         report = document.read(saved)
     elif pid:
-        report = gather.report(pid)
+        report = gather.of_process(pid, rules.variables)
     elif builds:
         with _progress(len(builds), rebuild) as then:
-            report = gather.of_machine(builds, then=then)
+            report = gather.of_machine(builds, then=then, patterns=rules.variables)
     else:
-        report = gather.of_machine(compiler=build["compiler"])
+        report = gather.of_machine(compiler=build["compiler"], patterns=rules.variables)
     changes = compare(baseline, report) if baseline else ()
     if baseline:
         report = enforcement.with_drift(report, changes, str(against))
@@ -100,6 +101,7 @@ def command(
         show_report(report)
         if baseline and not any(change.matters for change in changes):
             say(f"No drift from {against}.")
+            say(scope.statement([baseline, report]))
     raise SystemExit(1 if report.has_errors else 0)
 
 

@@ -1,12 +1,13 @@
 """`identity diff`"""
 
+import textwrap
 from pathlib import Path
 
 import click
 
 from identity.audit import document
 from identity.audit.comparison import cubins
-from identity.audit.comparison.reports import group
+from identity.audit.comparison.groups import group
 from identity.cli import flags
 from identity.cli.flags import FILE
 from identity.cli.outputs import check_outputs, spare_other_files
@@ -57,7 +58,8 @@ def _reports(contents: dict[str, bytes], as_json: bool, html: Path | None) -> bo
             heading(f"{before} -> {after}")
             say()
             show_differences(layout.differences(changes, before, after))
-    say(result.verdict)
+    for line in result.verdict.splitlines():
+        say(textwrap.fill(line, 100, subsequent_indent="  ", break_long_words=False))
     return result.same
 
 

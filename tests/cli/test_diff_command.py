@@ -103,7 +103,7 @@ def test_a_report_that_went_through_windows_is_the_same(encoding):
         (lambda text: text[:500], "is damaged"),
         (lambda text: "[" * 100_000, "is damaged"),
         (lambda text: '{"name": "package"}', "is not an identity report"),
-        (lambda text: json.dumps(json.loads(text) | {"version": 2, "new": 1}), "upgrade"),
+        (lambda text: json.dumps(json.loads(text) | {"version": 3, "new": 1}), "upgrade"),
         (lambda text: json.dumps(json.loads(text) | {"sources": 1}), "sources should be"),
         (lambda text: text.replace("sm_90", "sm_80"), "does not have the identity digest"),
     ],

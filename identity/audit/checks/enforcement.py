@@ -1,13 +1,17 @@
 """Holding a report to a project's rules, and to an earlier report."""
 
+import difflib
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
 
 from identity import toolchain
 from identity.audit.checks.general import worst_first
 from identity.audit.collect import environment, mapped
+from identity.audit.comparison import scope
 from identity.audit.comparison.changes import Change, remedies, spell
-from identity.audit.model import Report
+from identity.audit.model import Library, Report
 from identity.errors import InputError
 from identity.findings import Finding, Severity
 from identity.policies.ledger.entries import Claim, Ledger, Platform
@@ -19,14 +23,14 @@ from identity.text import abridged, count
 CODES = frozenset(
     """
     analyser-failed analysis-limit artifact-mismatch changed-during-compile compile-failed
-    compiled-in-process compiler-missing compiler-newer-than-driver compiler-probe drift
-    drift-unknown driver-mismatch headers-mismatch ledger-unreadable library-deleted
-    library-duplicated library-modified library-replaced library-shadowed library-unreadable
-    manifest-incomplete missing-header not-reproducible policy-unknown rebuild-failed rule-broken
-    rule-unchecked store-unsafe store-unwritable target-assumed unbounded-source unknown-compiler
-    unknown-directory unknown-input unreadable-header untracked-option varying-setting
-    volatile-macro
-    compiler-mismatch driver-stub library-mismatch library-split
+    compiled-in-process compiler-mismatch compiler-missing compiler-newer-than-driver
+    compiler-probe drift drift-unknown driver-mismatch driver-stub headers-mismatch
+    ledger-unreadable library-deleted library-duplicated library-mismatch library-modified
+    library-replaced library-shadowed library-split library-unreadable manifest-incomplete
+    missing-header not-reproducible policy-unknown rebuild-failed rule-broken rule-unchecked
+    run-unfinished stale-replay store-unsafe store-unwritable target-assumed unbounded-source
+    unknown-compiler unknown-directory unknown-input unreadable-header untracked-option
+    varying-setting volatile-macro worker-unseen
     """.split()  # noqa: SIM905
 )
 _DRIFT_SHOWN = 20
@@ -37,10 +41,15 @@ Values = dict[str, list[str | None]]  # A name can have several values, and None
 def validate(rules: Rules) -> None:
     """Raises InputError for a name that no report can have."""
     check_keys(rules.severity, CODES, f"{rules.path}: severity")
-    allowed = environment.AFFECT_RESULTS | environment.PLACEMENT
-    for name in rules.environment.keys() - allowed:
-        hint = suggestion(name, allowed) or "; reports hold only those that affect results"
-        raise InputError(f"{rules.path}: environment has an unknown key, {name!r}{hint}")
+    known = environment.AFFECT_RESULTS | environment.PLACEMENT
+    for name in sorted(rules.environment.keys() - known - {*rules.variables}):
+        # Any name in a family is recorded, so only one that is very like a known one is a slip.
+        is_slip = difflib.get_close_matches(name, known, cutoff=0.93)
+        if is_slip or not environment.is_recorded(name, rules.variables):
+            hint = suggestion(name, known) or "; to have it recorded, list it in `variables`"
+            raise InputError(f"{rules.path}: environment has an unknown key, {name!r}{hint}")
+    for name in filter(environment.is_secret, rules.environment):
+        raise InputError(f"{rules.path}: {name} is named like a secret, so no report holds it")
 
 
 def enforce(report: Report, rules: Rules) -> Report:
@@ -104,11 +113,15 @@ def _by_name(pairs: Iterable[tuple[str, str | None]]) -> Values:
     return known
 
 
+def _libraries(report: Report) -> list[Library]:
+    return [lib for runtime in report.runtimes for lib in runtime.libraries + runtime.helpers]
+
+
 def _versions(report: Report, rules: Rules) -> Iterator[Finding]:
     runtime, compilers = report.runtime, report.compilers + report.other_compilers
     pairs = [
         *((compiler.name, compiler.version.partition(" ")[0]) for compiler in compilers),
-        *((library.name, library.version) for library in runtime.libraries + runtime.helpers),
+        *((library.name, library.version) for library in _libraries(report)),
         *runtime.frameworks.items(),
         ("python", runtime.host.python),
     ]
@@ -131,11 +144,14 @@ def _satisfies(version: str, pin: str) -> bool:
 
 
 def _digests(report: Report, rules: Rules) -> Iterator[Finding]:
-    libraries = report.runtime.libraries + report.runtime.helpers
+    # A pin from the first release is of what that could report.
+    is_old = "identity" in rules.digests and rules.digests["identity"].lower() != report.digest
+    former = scope.as_version_1(report).digest if is_old else None
+    identity = former if former == rules.digests.get("identity", "").lower() else report.digest
     known = _by_name(
         [
-            ("identity", report.digest),
-            *((library.name, library.sha256) for library in libraries),
+            ("identity", identity),
+            *((library.name, library.sha256) for library in _libraries(report)),
             *((part.name, part.sha256) for compiler in report.compilers for part in compiler.parts),
             *((source.name, source.artifact) for source in report.built),
             *((f"{source.name} {source.arch}", source.artifact) for source in report.built),
@@ -150,29 +166,41 @@ def _digests(report: Report, rules: Rules) -> Iterator[Finding]:
 
 
 def _environment(report: Report, rules: Rules) -> Iterator[Finding]:
-    variables = {**report.runtime.environment, **report.runtime.placement}
-    for name, wanted in rules.environment.items():
-        value = variables.get(name)
+    """The rules hold for a job's workers too, but for the variables that place each of them."""
+    for runtime, (name, wanted) in product(report.runtimes, rules.environment.items()):
+        if name in environment.PLACEMENT:
+            value = report.runtime.placement.get(name)
+        elif scope.could_hold(runtime, name):
+            value = runtime.environment.get(name)
+        else:
+            yield _unchecked(f"the rule on {name}", rules, "Make the report with these rules.")
+            continue
         if isinstance(wanted, bool):
             holds, rule = wanted == (value is not None), "set" if wanted else "unset"
         else:
-            holds, rule = value == str(wanted), str(wanted)
+            holds, rule = value == environment.as_recorded(name, str(wanted)), str(wanted)
         if not holds:
             yield _broken(f"{name} is {spell(value, 'unset')}, but must be {rule}", rules)
 
 
 def _policies(report: Report, rules: Rules) -> Iterator[Finding]:
-    if not (live := report.runtime.live):
+    if not report.runtime.live:
         if rules.policies:
             remedy = "Save identity.audit.report() in the program, and audit that with --from."
             yield _unchecked("the rules on policies", rules, remedy)
         return
-    known = {f"{p.name}.{name}": value for p in live.policies for name, value in p.settings.items()}
+    known = defaultdict(list)
+    for runtime in report.runtimes:
+        for policy in runtime.live.policies if runtime.live else ():
+            for name, value in policy.settings.items():
+                known[f"{policy.name}.{name}"].append(value)
     for name, wanted in rules.policies.items():
         if name not in known:
             yield _broken(f"no policy has the setting {name}{suggestion(name, known)}", rules)
-        elif (value := known[name]) != wanted:
-            yield _broken(f"{name} is {spell(value, 'unset')}, but must be {spell(wanted)}", rules)
+        for value in known.get(name, ()):
+            if value != wanted:
+                message = f"{name} is {spell(value, 'unset')}, but must be {spell(wanted)}"
+                yield _broken(message, rules)
 
 
 def _verified(report: Report, rules: Rules) -> Iterator[Finding]:

@@ -10,6 +10,7 @@ from identity.audit.checks import installs
 from identity.audit.model import Report, Runtime, StoreHealth
 from identity.findings import Finding, Severity
 from identity.policies.declared import TORCH
+from identity.text import count
 from identity.toolchain.releases import release
 
 _LOW_SPACE = 64 << 20
@@ -28,10 +29,12 @@ _VARYING_VARIABLES = {
 
 
 def check(report: Report) -> Iterator[Finding]:
-    yield from _driver(report.runtime)
-    yield from installs.mixed_libraries(report.runtime)
-    yield from _compilers(report)
-    yield from _settings(report.runtime)
+    for runtime in report.runtimes:
+        yield from _driver(runtime)
+        yield from installs.mixed_libraries(runtime)
+        yield from _compilers(report, runtime)
+        yield from _settings(runtime)
+        yield from _stale_replays(runtime)
     if report.store:
         yield from _store(report.store)
     if report.ledger and (problem := report.ledger.problem):
@@ -60,11 +63,11 @@ def _driver(runtime: Runtime) -> Iterator[Finding]:
         yield Finding("driver-mismatch", message, path, None, Severity.ERROR, remedy)
 
 
-def _compilers(report: Report) -> Iterator[Finding]:
-    if not (driver := report.runtime.driver):
+def _compilers(report: Report, runtime: Runtime) -> Iterator[Finding]:
+    if not (driver := runtime.driver):
         return
     versions = {(compiler.name, compiler.version) for compiler in report.compilers}
-    for library in report.runtime.libraries:
+    for library in runtime.libraries:
         if library.name in ("libnvrtc", "libnvJitLink") and library.version:
             versions.add((library.name.removeprefix("lib"), library.version))
     # One compiler can be here twice, with and without its patch number.
@@ -111,6 +114,13 @@ def _torch_settings(fields: Mapping[str, Any]) -> Iterator[Finding]:
             severity=Severity.INFO,  # This is PyTorch's default, so it is only a note.
             remedy="For the same bits every time, call torch.use_deterministic_algorithms(True).",
         )
+
+
+def _stale_replays(runtime: Runtime) -> Iterator[Finding]:
+    for stale in (runtime.live and runtime.live.stale) or ():
+        message = f"a stale graph was replayed {count(stale.count, 'time')}: {stale.cause}"
+        remedy = "Do not trust the results. Capture the graph again when that changes."
+        yield Finding("stale-replay", message, stale.place, None, Severity.ERROR, remedy)
 
 
 def _store(store: StoreHealth) -> Iterator[Finding]:

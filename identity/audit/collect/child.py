@@ -34,7 +34,8 @@ def call(
             [sys.executable, "-P", "-c", _PROGRAM],
             input=json.dumps([path, function.__module__, function.__name__, arguments]).encode(),
             capture_output=True,
-            env=environment,
+            # A child of ours is no worker of a job under `identity run`.
+            env={k: v for k, v in environment.items() if not k.startswith("_IDENTITY_RUN")},
             cwd=directory,
             timeout=timeout,
         )

@@ -25,13 +25,13 @@ def here() -> Hardware:
     """Initialises CUDA."""
     devices = device.devices()
     driver = device.driver(stores.for_compiling().hashes)
-    return Hardware(driver, devices, () if devices else stubs.mapped_by(this()))
+    return Hardware(driver, devices, () if devices else stubs.mapped_by(this(patterns=())))
 
 
 def seen_by(process: Process) -> Hardware:
     if process.pid == os.getpid() and _is_initialised(process):
         return here()
-    return _ask_child(process.environment)
+    return with_variables(process.environment)
 
 
 def stubs_of(process: Process, seen: Hardware) -> tuple[str, ...]:
@@ -44,7 +44,8 @@ def _is_initialised(process: Process) -> bool:
     return any("/libcuda.so" in file.path for file in process.mapped) and device.is_initialised()
 
 
-def _ask_child(variables: Mapping[str, str]) -> Hardware:
+def with_variables(variables: Mapping[str, str]) -> Hardware:
+    """What a process with these variables would see."""
     ours = {name: value for name, value in os.environ.items() if name not in SELECT_DEVICES}
     theirs = {name: variables[name] for name in SELECT_DEVICES if name in variables}
     return from_json(Hardware, child.call(_answer, environment=ours | theirs, timeout=120))

@@ -1,15 +1,20 @@
-"""The CUDA libraries that a process has mapped, and what is wrong with them."""
+"""The mapped libraries that can change results, and what is wrong with them.
+
+They are those with device code, and those of CUDA that have none, such as its compilers.
+"""
 
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from identity.audit.collect.packages import Owner, Packages
 from identity.audit.collect.process import Process
 from identity.audit.model import Library
+from identity.cuda import device_code
 from identity.files import FileHashes
 from identity.findings import Finding, Severity
 from identity.libraries import Mapped, content_of
@@ -25,33 +30,72 @@ _HELPER = re.compile(r"lib(nvidia-|cupti|nvToolsExt)")
 _RESTART = "Restart the process."
 
 
+class _Found(NamedTuple):
+    file: Mapped
+    name: str
+    version: str | None  # that in the file's name
+
+
+class Content(NamedTuple):
+    sha256: str | None
+    code: str | None = None
+
+
+# The content of files by path and inode. It outlasts their deletion, for one who watches a job.
+Contents = dict[tuple[str, int], Content]
+
+
 def libraries(
-    process: Process, packages: Packages, hashes: FileHashes
+    process: Process, packages: Packages, hashes: FileHashes, seen: Contents
 ) -> tuple[tuple[Library, ...], list[Finding]]:
-    names = ((file, _FILE.fullmatch(_file_name(process, file))) for file in process.mapped)
-    files = [(file, name) for file, name in names if name and is_reported(name["name"])]
-    # A PyTorch job maps gigabytes, so they are hashed side by side.
-    with ThreadPoolExecutor() as pool:
-        contents = list(pool.map(lambda pair: _content(process, pair[0], hashes), files))
+    files = list(filter(None, (_recognise(process, file) for file in process.mapped)))
+    contents = _side_by_side(lambda found: _content(process, found, hashes, seen), files)
 
     found, findings = [], list[Finding]()
-    for (file, name), sha256 in zip(files, contents, strict=True):
+    for (file, name, in_name), (sha256, code) in zip(files, contents, strict=True):
         # If the file was replaced, the package that owns its path now says nothing about it.
         owner = None if file.deleted else packages.owner(file.path, sha256)
-        version = _version(name["version"], owner)
-        library = Library(name["name"], sha256, version, owner and owner.package, file.path)
+        package = owner.package if owner else None
+        library = Library(name, sha256, _version(in_name, owner), package, file.path, code)
         found.append(library)
         findings += _changed(process, file, library)
         findings += _not_as_installed(library, owner)
-        if name["version"] and not (owner and owner.sha256):
-            soname = f"{library.name}.so.{name['version'].partition('.')[0]}"
+        if in_name and not (owner and owner.sha256):
+            soname = f"{name}.so.{in_name.partition('.')[0]}"
             findings += _shadowing(library, list(packages.installed(soname)), packages)
-    found.sort(key=lambda library: (library.name, library.sha256 or "", library.path))
-    return tuple(found), [*findings, *_duplicates(found)]
+    found.sort(
+        key=lambda library: (library.name, library.code or library.sha256 or "", library.path)
+    )
+    return tuple(found), [*findings, *_duplicates([f for f in found if is_reported(f.name)])]
+
+
+def _recognise(process: Process, file: Mapped) -> _Found | None:
+    file_name, has_device_code = _file_name(process, file), file.path in process.with_device_code
+    if parts := _FILE.fullmatch(file_name):
+        wanted = has_device_code or is_reported(parts["name"])
+        return _Found(file, parts["name"], parts["version"]) if wanted else None
+    if not has_device_code:
+        return None
+    # Many packages call their extension _C, so it is named as Python would import it.
+    names = [file_name.partition(".")[0]]
+    for folder in Path(file.path).parents:
+        if not os.path.exists(f"{process.root}{folder}/__init__.py"):
+            break
+        names.insert(0, folder.name)
+    return _Found(file, ".".join(names), None)
+
+
+def _side_by_side(work: Callable[[_Found], Content], files: Sequence[_Found]) -> list[Content]:
+    """A PyTorch job maps gigabytes."""
+    try:
+        with futures.ThreadPoolExecutor() as pool:
+            return list(pool.map(work, files))
+    except RuntimeError:  # Python is shutting down, and neither imports the pool nor runs it.
+        return list(map(work, files))
 
 
 def is_reported(name: str) -> bool:
-    """Whether a library of that name, such as "libnccl", would be in a report."""
+    """Whether a library of that name, such as "libnccl", is in a report whatever it holds."""
     return bool(_CUDA.match(name))
 
 
@@ -78,20 +122,29 @@ def _file_name(process: Process, file: Mapped) -> str:
     return os.path.basename(file.path)
 
 
-def _content(process: Process, file: Mapped, hashes: FileHashes) -> str | None:
+def _content(process: Process, found: _Found, hashes: FileHashes, seen: Contents) -> Content:
+    file = found.file
     # The process has pages of both the old and the new content, so neither hash is right.
     if _was_overwritten(process, file):
-        return None
-    for root in dict.fromkeys((process.root, "")):
-        if not file.deleted and (
-            sha256 := content_of(file._replace(path=root + file.path), hashes)
-        ):
-            return sha256
+        return Content(None)
+    known = seen.get((file.path, file.inode), Content(None))
+    with contextlib.suppress(OSError):
+        path, sha256 = _read(process, file, hashes)
+        if sha256 != known.sha256:
+            code = None if is_reported(found.name) else device_code.loaded_digest(path)
+            known = seen[file.path, file.inode] = Content(sha256, code)
+    return known
+
+
+def _read(process: Process, file: Mapped, hashes: FileHashes) -> tuple[str, str]:
+    """A path that leads to the file, and its hash. Raises OSError."""
+    for root in () if file.deleted else dict.fromkeys((process.root, "")):
+        if sha256 := content_of(file._replace(path=root + file.path), hashes):
+            return root + file.path, sha256
     span = file.spans[0]
     # This path leads even to a deleted file, but it needs privileges.
-    with contextlib.suppress(OSError):
-        return hashes.sha256(f"{process.proc}/map_files/{span.start:x}-{span.stop:x}")
-    return None
+    path = f"{process.proc}/map_files/{span.start:x}-{span.stop:x}"
+    return path, hashes.sha256(path)
 
 
 def _version(in_name: str | None, owner: Owner | None) -> str | None:

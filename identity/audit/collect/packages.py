@@ -102,16 +102,26 @@ class Packages:
         return self._texts[path]
 
 
-def as_imported(installed: dict[str, str]) -> dict[str, str]:
-    """The versions that this process runs, where it imported others than are installed now."""
-    versions = dict(installed)
-    for name, version in installed.items():
-        module = sys.modules.get(name.replace("-", "_"))
-        running = getattr(module, "__dict__", {}).get("__version__")
-        # A wheel and its module often disagree about suffixes such as "+cu130" and ".post1".
-        if isinstance(running, str) and _numbers(running) != _numbers(version):
-            versions[name] = str(running)
-    return versions
+def imported() -> dict[str, str]:
+    """The frameworks that this process has imported, with their versions where they show one."""
+    found = {}
+    for name, module in sys.modules.copy().items():
+        if "." not in name and _FRAMEWORKS.fullmatch(package := name.replace("_", "-")):
+            # Any other way to an attribute would make a lazy module load itself.
+            with contextlib.suppress(AttributeError):
+                version = object.__getattribute__(module, "__dict__").get("__version__")
+                found[package] = str(version) if isinstance(version, str) else ""
+    return found
+
+
+def as_imported(installed: dict[str, str], running: dict[str, str]) -> dict[str, str]:
+    """The versions that a process runs, where it imported others than are installed now."""
+    # A wheel and its module often disagree about suffixes such as "+cu130" and ".post1".
+    return installed | {
+        name: version
+        for name, version in running.items()
+        if version and name in installed and _numbers(version) != _numbers(installed[name])
+    }
 
 
 def _numbers(version: str) -> list[str]:

@@ -1,14 +1,21 @@
 """A process as /proc shows it: this one, or another, which may be in a container."""
 
+import contextlib
 import os
 import re
 import sys
 import time
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from identity import libraries
+from identity.audit.collect import environment
+from identity.cuda import device_code
 from identity.errors import InputError
+from identity.files import Stamp, stamp
+from identity.libraries import Mapped
 
 _SITE = re.compile(r".*/(?:site|dist)-packages(?=/)")
 _PYTHON = re.compile(r"/(?:lib)?python(\d\.\d+)[^/]*$")
@@ -16,8 +23,10 @@ _PYTHON = re.compile(r"/(?:lib)?python(\d\.\d+)[^/]*$")
 
 class Process(NamedTuple):
     pid: int
-    mapped: list[libraries.Mapped]
-    environment: dict[str, str]
+    mapped: list[Mapped]  # its program and libraries
+    with_device_code: frozenset[str]  # the paths of those that hold some
+    environment: dict[str, str]  # as a report has them
+    patterns: tuple[str, ...]  # the site's own, by which variables were chosen
     sites: list[str]  # where its Python packages are, as it spells them
     python: str | None
     started: float
@@ -25,12 +34,16 @@ class Process(NamedTuple):
     root: str  # what leads from here to its "/"; empty if that is ours too
 
 
-def this() -> Process:
+def this(patterns: tuple[str, ...] | None = None) -> Process:
+    patterns = environment.site_patterns() if patterns is None else patterns
+    mapped = [file for file in libraries.mapped() if file.is_code]
     return Process(
         pid=os.getpid(),
-        mapped=libraries.mapped(),
-        environment=dict(os.environ),
-        sites=[os.path.realpath(folder) for folder in sys.path if os.path.isabs(folder)],
+        mapped=mapped,
+        with_device_code=_with_device_code(mapped, "/proc/self", ""),
+        environment=_variables(dict(os.environ), patterns, ""),
+        patterns=patterns,
+        sites=[os.path.realpath(folder) for folder in map(str, sys.path) if os.path.isabs(folder)],
         python="{}.{}".format(*sys.version_info),
         started=_started("/proc/self"),
         proc="/proc/self",
@@ -38,11 +51,12 @@ def this() -> Process:
     )
 
 
-def other(pid: int) -> Process:
+def other(pid: int, patterns: tuple[str, ...] = ()) -> Process:
     """Another process. /proc shows only the environment that it started with."""
     proc = f"/proc/{pid}"
     try:
-        mapped, started = libraries.mapped(pid), _started(proc)
+        mapped = [file for file in libraries.mapped(pid) if file.is_code]
+        started = _started(proc)
         entries = os.fsdecode(Path(proc, "environ").read_bytes()).split("\0")
         program = os.fsdecode(Path(proc, "cmdline").read_bytes()).partition("\0")[0]
     except (FileNotFoundError, ProcessLookupError):
@@ -58,16 +72,59 @@ def other(pid: int) -> Process:
     if python and "/" in program:
         prefix = Path(os.readlink(f"{proc}/cwd"), program).parent.parent
         sites.insert(0, f"{prefix}/lib/python{python}/site-packages")
+    root, variables = root_of(pid), dict(entry.partition("=")[::2] for entry in entries)
     return Process(
         pid=pid,
         mapped=mapped,
-        environment=dict(entry.partition("=")[::2] for entry in entries),
+        with_device_code=_with_device_code(mapped, proc, root),
+        environment=_variables(variables, patterns, root),
+        patterns=patterns,
         sites=list(dict.fromkeys(sites)),
         python=python,
         started=started,
         proc=proc,
-        root=f"{proc}/root" if os.path.isdir(f"{proc}/root") else "",
+        root=root,
     )
+
+
+def root_of(pid: int) -> str:
+    return root if os.path.isdir(root := f"/proc/{pid}/root") else ""
+
+
+def start_ticks(proc: str) -> int | None:
+    """When a process started, which tells it from a later one of its number; None if it ended."""
+    with contextlib.suppress(OSError):
+        fields = _status(proc)
+        return None if fields[0] == b"Z" else int(fields[19])
+    return None
+
+
+def parent_of(pid: int) -> int | None:
+    with contextlib.suppress(OSError):
+        return int(_status(f"/proc/{pid}")[1])
+    return None
+
+
+def _variables(variables: Mapping[str, str], patterns: Sequence[str], root: str) -> dict[str, str]:
+    return environment.recorded(variables, patterns, root) | environment.placement(variables)
+
+
+def _with_device_code(mapped: Iterable[Mapped], proc: str, root: str) -> frozenset[str]:
+    def holds(file: Mapped) -> bool:
+        span = file.spans[0]
+        # The last path leads even to a deleted file, but it needs privileges.
+        paths = [root + file.path, f"{proc}/map_files/{span.start:x}-{span.stop:x}"]
+        for path in paths[file.deleted :]:
+            with contextlib.suppress(OSError):
+                return _is_in_file(path, stamp(os.stat(path)))
+        return device_code.is_in_memory(file, proc)
+
+    return frozenset(file.path for file in mapped if holds(file))
+
+
+@cache
+def _is_in_file(path: str, _: Stamp) -> bool:
+    return device_code.is_in_file(path)
 
 
 def site_of(path: str) -> str | None:
@@ -77,5 +134,10 @@ def site_of(path: str) -> str | None:
 
 
 def _started(proc: str) -> float:
-    ticks = int(Path(proc, "stat").read_bytes().rpartition(b")")[2].split()[19])
+    ticks = int(_status(proc)[19])
     return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
+
+
+def _status(proc: str) -> list[bytes]:
+    """The fields of `stat` that follow the program's name."""
+    return Path(proc, "stat").read_bytes().rpartition(b")")[2].split()

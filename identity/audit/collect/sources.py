@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 from os import sched_getaffinity
 from typing import Any
 
@@ -59,7 +59,7 @@ def with_target(build: Build, tools: Toolchain) -> tuple[Build, Finding | None]:
 def in_parallel(work: Callable[[Build], Source], builds: Sequence[Build]) -> tuple[Source, ...]:
     # The warnings are silenced, because the report has the same findings.
     with warnings.catch_warnings(action="ignore", category=IdentityWarning):
-        pool = ThreadPoolExecutor(len(sched_getaffinity(0)))
+        pool = futures.ThreadPoolExecutor(len(sched_getaffinity(0)))
         try:
             return in_order(pool.map(work, builds))
         finally:

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from identity.audit.comparison.changes import Change, spell
+from identity.audit.packing import split
 from identity.graph.launches import Child, KernelLaunch, LaunchSet, Node, Other, brief
 from identity.records import Difference, diff, replace
 from identity.text import count
@@ -69,7 +70,8 @@ def _fewest_edits(x: list[int], y: list[int]) -> Iterator[int]:
     difflib takes the longest match first, and so pairs a layer with another one far away.
     """
     left, right = len(x), len(y)
-    moves = _best_moves(x, y) if left * right <= _MAX_CELLS else None
+    is_worth_it = left * right <= _MAX_CELLS and not set(x).isdisjoint(y)
+    moves = _best_moves(x, y) if is_worth_it else None
     while left and right:
         yield (move := _PAIR if moves is None else int(moves[left - 1, right - 1]))
         if move != _ADD:
@@ -157,6 +159,10 @@ def _step(a: Node | None, b: Node | None) -> Step:
         return Step(a, b, Status.ADDED if b else Status.REMOVED)
     if type(a) is not type(b) or _name(a) != _name(b):
         return Step(a, b, Status.REPLACED)
+    # Nearly all nodes are equal, which their parts show ten times as quickly as a `diff`.
+    is_known = isinstance(a, KernelLaunch) and a.code and getattr(a.code, "sha256", True)
+    if is_known and [part.digest for part in split(a)] == [part.digest for part in split(b)]:
+        return Step(a, b, Status.SAME)
     found = [difference for difference in diff(a, b) if difference.matters]
     if details := tuple(d for d in found if not d.unknown):
         return Step(a, b, Status.CHANGED, details)

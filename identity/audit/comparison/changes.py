@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable
 
-from identity.records import record
+from identity.records import added, record
 
 _DIGEST = re.compile(r"\b([0-9a-f]{12})[0-9a-f]{52}\b")
 
@@ -18,6 +18,7 @@ class Change:
     matters: bool = True  # whether it can change results
     unknown: bool = False  # a side is not known, so the two cannot be called the same
     remedy: str = ""  # for what is unknown
+    recorded: bool = added(default=True)  # False if one report could not hold it
 
     def __str__(self) -> str:
         if self.unknown and self.before == self.after:

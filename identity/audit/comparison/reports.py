@@ -1,19 +1,25 @@
-"""What differs between reports, with what can change results first."""
+"""What differs between two reports, with what can change results first."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
+from identity.audit.comparison import code, scope
 from identity.audit.comparison.changes import Change, spell
-from identity.audit.model import Graph, Live, Report, Runtime
-from identity.records import Difference, diff, record, replace
+from identity.audit.model import Graph, Live, Report, Runtime, Worker
+from identity.records import Difference, diff, replace
 from identity.text import count, some
 
 # Causes come before effects, and what a user chose before what came with the machine.
 _AREAS = {
+    "stale": "replay",
     "policies": "policy",
+    "settings": "setting",
     "environment": "variable",
+    "modules": "code",
     "compilers": "compiler",
+    "tools": "compiler",
     "sources": "source",
     "artifacts": "artifact",
     "frameworks": "framework",
@@ -22,6 +28,7 @@ _AREAS = {
     "devices": "device",
     "host": "host",
     "live": "process",
+    "workers": "worker",
     "graphs": "graph",
     "kernels": "kernel",
     "placement": "variable",
@@ -39,68 +46,61 @@ _REMEDIES = {"sources": _NO_KEY, "artifacts": _NO_KEY, "policies": _NO_SETTING}
 _OTHER_VIEW = "Only a report from inside a process has these; compare two reports of one kind."
 
 
-@record("identity.report-group")
-class Group:
-    """Reports with one identity digest."""
-
-    members: tuple[str, ...]
-    identity: str
-    changes: tuple[Change, ...]  # from the largest group to this one
-
-
-@record("identity.comparison")
-class Comparison:
-    same: bool
-    verdict: str
-    odd: tuple[str, ...]  # the reports outside a group that is larger than any other
-    groups: tuple[Group, ...]  # largest first
-
-
 def compare(before: Report | Runtime, after: Report | Runtime) -> tuple[Change, ...]:
     """Every difference between two reports, or two runtimes: worst first."""
     a, b = (Report(side) if isinstance(side, Runtime) else side for side in (before, after))
-    found = [*_of_fields(a, b), *_of_live(a.runtime.live, b.runtime.live)]
-    return tuple(sorted(found, key=lambda c: (not c.matters, c.unknown, _RANK.index(c.area))))
+    a, b, unrecorded = scope.common(a, b)
+    found = _of_process(a, b)
+    found += [*_of_workers(a.workers or (), b.workers or (), set(found)), *unrecorded]
+    found.sort(key=lambda c: (not c.matters, c.unknown, not c.recorded, _RANK.index(c.area)))
+    return tuple(found)
 
 
-def group(reports: Mapping[str, Report]) -> Comparison:
-    """Two or more reports, by name. Of groups of one size, the first given is the reference."""
-    members: dict[str, list[str]] = {}
-    for name, report in reports.items():
-        members.setdefault(report.digest, []).append(name)
-    ranked = sorted(members.items(), key=lambda item: -len(item[1]))
-    usual = ranked[0][1]
-    reference = reports[usual[0]]
-
-    def changes(names: list[str]) -> tuple[Change, ...]:
-        if names is not usual:
-            return compare(reference, reports[names[0]])
-        # If all reports are in one group, we compare two of them to show what is unknown or
-        # incidental.
-        return compare(reference, reports[names[1]]) if len(ranked) == 1 else ()
-
-    groups = tuple(Group(tuple(names), identity, changes(names)) for identity, names in ranked)
-    same = not any(change.matters for group in groups for change in group.changes)
-    has_majority = len(ranked) > 1 and len(usual) > len(ranked[1][1])
-    odd = tuple(name for name in reports if name not in usual) if has_majority else ()
-    return Comparison(same, _verdict(groups, odd, reference), odd, groups)
+def _of_process(a: Report, b: Report) -> list[Change]:
+    libraries, rebuilt = code.rebuilt(a.runtime.libraries, b.runtime.libraries)
+    b = replace(b, runtime=replace(b.runtime, libraries=libraries))
+    return [*_of_fields(a, b), *rebuilt, *_of_live(a.runtime.live, b.runtime.live)]
 
 
-def _verdict(groups: Sequence[Group], odd: Sequence[str], reference: Report) -> str:
-    total = sum(len(group.members) for group in groups)
-    if odd:
-        verb = "is the odd one" if len(odd) == 1 else "are the odd ones"
-        return f"{some(list(odd))} {verb} among {total} reports."
-    if total > 2 and len(groups) > 1:
-        return f"The {total} reports fall into {len(groups)} groups, with no majority."
-    serious = [change for change in groups[-1].changes if change.matters]
-    if known := sum(not change.unknown for change in serious):
-        return f"{count(known, 'difference')} can change results."
-    if serious:
-        return "Nothing is known to differ, but with unknown parts they cannot be called the same."
-    if reference.pid and not reference.runtime.live:
-        return "The same, as far as shows from outside: policies and graphs were not compared."
-    return "The same: nothing differs that can change results."
+def _of_workers(a: Sequence[Worker], b: Sequence[Worker], told: set[Change]) -> Iterator[Change]:
+    """A change that the job's first process has too is not told again."""
+    for before, after in _pairs(a, b):
+        if before and after:
+            is_sampled = not (before.runtime.live or after.runtime.live)
+            for change in compare(before.runtime, after.runtime):
+                if change.matters and change not in told:
+                    change = replace(
+                        change, subject=f"{change.subject}, in the worker {after.role}"
+                    )
+                    yield _as_sampled(change) if is_sampled and change.area == "library" else change
+        elif worker := before or after:
+            sides = ("ran", "absent") if before else ("absent", "ran")
+            change = Change("worker", worker.role, *sides)
+            yield change if worker.runtime.live else _as_sampled(change)
+
+
+def _as_sampled(change: Change) -> Change:
+    """A look from outside can miss a process, or a library, that was there only briefly."""
+    if "absent" not in (change.before, change.after):
+        return change
+    before, after = (s.replace("absent", scope.NOT_RECORDED) for s in (change.before, change.after))
+    return replace(change, before=before, after=after, matters=False, recorded=False)
+
+
+def _pairs(
+    a: Sequence[Worker], b: Sequence[Worker]
+) -> Iterator[tuple[Worker | None, Worker | None]]:
+    """Each worker with the most similar of its role on the other side, and then with any left."""
+
+    def nearest(worker: Worker, others: Sequence[Worker]) -> Worker | None:
+        alike = [other for other in others if other.role == worker.role]
+        if len(alike) > 1:
+            alike.sort(key=lambda o: sum(c.matters for c in compare(worker.runtime, o.runtime)))
+        return alike[0] if alike else None
+
+    forth, back = [(x, nearest(x, b)) for x in a], [(nearest(y, a), y) for y in b]
+    yield from {(id(x), id(y)): (x, y) for x, y in (*forth, *back) if x and y}.values()
+    yield from zip_longest((x for x, y in forth if not y), (y for x, y in back if not x))
 
 
 def _of_fields(a: Report, b: Report) -> Iterator[Change]:
@@ -112,21 +112,28 @@ def _of_fields(a: Report, b: Report) -> Iterator[Change]:
         if not (path[0] in ("sources", "artifacts") and path[2:3] and path[2] in _NOT_COMPARED):
             found.append(replace(difference, path=path))
     values = {difference.path: difference for difference in found}
+    causes = defaultdict[tuple[str, ...], set[str]](set)
     for difference in found:
-        if not _is_implied(difference, found, values):
+        if difference.matters:
+            causes[difference.path[:2]].update(difference.path[2:3])
+    for difference in found:
+        if not _is_implied(difference, causes, values):
             yield _change(difference, values)
 
 
 def _comparable(report: Report, other: Report) -> Report:
-    """The report without what depends on the audit's run, and without graphs, which are aligned."""
+    """The report without what depends on the audit's run, or is compared in a way of its own."""
     live, theirs = report.runtime.live, other.runtime.live
-    runtime = replace(report.runtime, live=live and theirs and _comparable_live(live, theirs))
+    runtime = replace(
+        report.runtime,
+        live=live and theirs and _comparable_live(live, theirs),
+        libraries=tuple(replace(library, code=None) for library in report.runtime.libraries),
+    )
     # A report from outside shows no artifact, and so no compiler of one.
     if live and other.pid and not theirs:
         report = replace(report, compilers=())
-    return replace(
-        report, runtime=runtime, store=None, ledger=None, findings=(), pid=None, created=""
-    )
+    of_the_audit = dict.fromkeys(("store", "ledger", "pid", "workers"))
+    return replace(report, runtime=runtime, findings=(), created="", **of_the_audit)
 
 
 def _comparable_live(live: Live, theirs: Live) -> Live:
@@ -136,11 +143,13 @@ def _comparable_live(live: Live, theirs: Live) -> Live:
     for policy in live.policies:
         shown = {f: value for f, value in policy.defaults.items() if (policy.name, f) in stated}
         policies.append(replace(policy, fields={**policy.fields, **shown}, defaults={}))
-    return replace(live, policies=tuple(policies), graphs=())
+    return Live(tuple(policies), live.artifacts, (), live.settings, tools=live.tools)
 
 
 def _is_implied(
-    one: Difference, found: Sequence[Difference], values: Mapping[tuple[str, ...], Difference]
+    one: Difference,
+    causes: Mapping[tuple[str, ...], set[str]],
+    values: Mapping[tuple[str, ...], Difference],
 ) -> bool:
     """Whether another difference gives the cause, as a header does for the key that changed."""
     *parent, field = one.path
@@ -150,12 +159,7 @@ def _is_implied(
         return built.unknown  # A compile that failed left no record of what it read.
     if len(parent) != 2 or one.unknown or _SUMMARIES.get(_AREAS[parent[0]]) != field:
         return False
-    return any(
-        other.matters
-        and list(other.path[:2]) == parent
-        and other.path[2] not in (field, "artifact")
-        for other in found
-    )
+    return bool(causes[tuple(parent)] - {field, "artifact"})
 
 
 def _change(one: Difference, values: Mapping[tuple[str, ...], Difference]) -> Change:
@@ -171,6 +175,8 @@ def _change(one: Difference, values: Mapping[tuple[str, ...], Difference]) -> Ch
             words = [name, "header", header.partition(":")[2]]
         case [name, "manifest", "absent"]:
             words = [name, "paths that must stay absent"]
+            before, after = _only_in(one.before, one.after), _only_in(one.after, one.before)
+        case ["cpu"]:
             before, after = _only_in(one.before, one.after), _only_in(one.after, one.before)
         case [name, "sha256"] if area in ("sources", "artifacts"):
             words = [name, "text"]
@@ -192,11 +198,13 @@ def _spell(value: Any, missing: str) -> str:
 
 
 def _only_in(names: list[str], others: list[str]) -> str:
-    return some([name.partition(":")[2] for name in sorted({*names} - {*others})]) or "no others"
+    own = sorted({*names} - {*others})
+    return some([name.partition(":")[2] or name for name in own]) or "no others"
 
 
 def _of_live(a: Live | None, b: Live | None) -> Iterator[Change]:
     if a and b:
+        yield from code.changes(a, b)
         for number, pair in enumerate(zip_longest(a.graphs, b.graphs), 1):
             yield from _of_graphs(f"graph {number}", *pair)
     elif a or b:
@@ -215,7 +223,7 @@ def _of_graphs(name: str, a: Graph | None, b: Graph | None) -> Iterator[Change]:
 
     found = list(alignment.changes(name, alignment.align(a.launches, b.launches)))
     yield from found
-    if not found and a.launches.digest != b.launches.digest and a.launches.diff(b.launches):
+    if not found and a.digest != b.digest and a.launches.diff(b.launches):
         digests = spell(a.launches.digest), spell(b.launches.digest)
         yield Change("graph", f"{name.removeprefix('graph ')} nesting", *digests)
     if a.place != b.place:

@@ -11,7 +11,7 @@ from typing import Any
 from identity.audit.ranks.facts import Fact, Facts, of_this_process
 from identity.errors import DisagreementError, InputError
 from identity.graph.launches import LaunchSet
-from identity.records import digest, from_json, incidental, record, to_json
+from identity.records import digest, from_json, incidental, record, replace, to_json
 from identity.text import abridged, count, some
 
 _LINES_SHOWN = 20
@@ -28,6 +28,12 @@ class Rank:
     def known(self) -> bool:
         return not self.failure and all(fact.value is not None for fact in self.facts.values())
 
+    @property
+    def shared_digest(self) -> str:
+        """Of the facts that every rank must have."""
+        facts = {name: fact for name, fact in self.facts.items() if not fact.optional}
+        return digest(replace(self, facts=facts))
+
 
 def agree(
     values: Mapping[str, Any] | None = None,
@@ -40,6 +46,7 @@ def agree(
 
     Every rank of the group must call it. It compares libraries, the driver, the device model,
     variables, policies and the artifacts that this process has compiled or been served so far.
+    Extensions, frameworks' kernels and the project's code are compared where two ranks have them.
 
     Args:
         values: Your own, such as autotuning choices, as {name: value}.
@@ -67,11 +74,13 @@ def agree(
         mine = Rank({}, reason, socket.gethostname())
 
     if len(set(ranks.gather_equal(bytes.fromhex(digest(mine))))) == 1 and mine.known:
-        return digest(mine)
+        return mine.shared_digest
     # We send JSON, because PyTorch's object collectives would unpickle what other machines send.
     texts = ranks.gather(zlib.compress(json.dumps(to_json(mine)).encode()))
     everyone = [from_json(Rank, json.loads(zlib.decompress(text))) for text in texts]
     lines = tuple(disagreements(zip(ranks.numbers, everyone, strict=True)))
+    if not lines:
+        return mine.shared_digest
     message = "\n  ".join([f"the {len(texts)} ranks do not agree:", *abridged(lines, _LINES_SHOWN)])
     if not any(rank.failure for rank in everyone):
         message += "\nMake them the same, or pass the names of what may differ as ignore=[...]."
@@ -105,7 +114,8 @@ def disagreements(ranks: Iterable[tuple[int, Rank]]) -> Iterator[str]:
         yield f"{who(numbers)}: no identity, because {reason}"
     described = titles.keys() - set().union(*failed.values())
     for name, groups in holders.items():
-        if lacking := described.difference(*groups.values()):
+        lacking = described.difference(*groups.values())
+        if lacking and not any(fact.optional for fact in groups):
             groups[Fact("", "absent")] = sorted(lacking)
         for fact in [fact for fact in groups if fact.value is None]:
             yield f"{who(groups.pop(fact))}: {name} is unknown, so it cannot be called the same"

@@ -1,19 +1,23 @@
 """What ranks compare: the identity of a process, flattened into named facts."""
 
 import hashlib
-from collections import defaultdict
+import os
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from identity import policies
 from identity.audit import gather
+from identity.audit.collect import mapped
+from identity.audit.comparison.changes import spell
 from identity.audit.model import Library, Runtime
 from identity.cuda import device
-from identity.errors import InputError
+from identity.errors import InputError, warn
 from identity.graph.launches import LaunchSet, brief
 from identity.policies.declared import TORCH
 from identity.policies.numerics import TorchNumerics
-from identity.records import incidental, is_record, or_unknown, record
+from identity.records import added, incidental, is_record, or_unknown, record, replace
 from identity.records.declaration import Role, roles
 from identity.records.framing import digested_fields, frame_value
 from identity.runtime import registry
@@ -26,6 +30,8 @@ _WIDTH = 80
 class Fact:
     value: str | None = or_unknown()  # a digest
     shown: str = incidental()
+    # Ranks may run different code, so such a fact is compared only among those that have it.
+    optional: bool = added(default=False)
 
 
 Facts = Mapping[str, Fact]
@@ -42,6 +48,7 @@ def of_this_process(
     )
     for policy in policies.live(ordinal):
         yield from _flatten(f"policy {policy.name}", _record_of(policy.name, ordinal))
+    yield from _of_kernels(registry.kernels())
     for name, digests in sorted(registry.served().items()):
         yield f"artifact {name}", _fact(digests, " and ".join(f"{d:.12}" for d in digests))
     if isinstance(launches, bool):
@@ -56,7 +63,8 @@ def of_this_process(
 def of_runtime(runtime: Runtime, devices: Iterable[device.Device]) -> Named:
     copies: dict[str, list[Library]] = defaultdict(list)
     for library in runtime.libraries:
-        if library.name != "libcuda":  # libcuda is compared as part of the driver.
+        # libcuda is compared as part of the driver.
+        if mapped.is_reported(library.name) and library.name != "libcuda":
             copies[library.name].append(library)
     for name, found in copies.items():
         shown = " and ".join(sorted({copy.version or "of no known version" for copy in found}))
@@ -72,7 +80,47 @@ def of_runtime(runtime: Runtime, devices: Iterable[device.Device]) -> Named:
         yield "device", _fact(sorted(map(str, models)), " and ".join(names))
     host = {"machine": runtime.host.machine, "python": runtime.host.python}
     for name, text in {**runtime.frameworks, **host, **runtime.environment}.items():
-        yield name, _fact(text, text)
+        yield name, _fact(text, spell(text))
+    yield from _optional(_of_code(runtime))
+    for name, value in ((runtime.live and runtime.live.settings) or {}).items():
+        # These settings of PyTorch are the CPU's, which nodes with the same GPUs need not share.
+        if not name.startswith(TORCH) or not (models or name.endswith("threads")):
+            yield from _optional([(f"setting {name}", value)])
+
+
+def _of_code(runtime: Runtime) -> Iterator[tuple[str, str | None]]:
+    extensions = [lib for lib in runtime.libraries if not mapped.is_reported(lib.name)]
+    copies = Counter(library.name for library in extensions)
+    for library in extensions:
+        # A compile cache gives all its libraries one name, each in a folder of its own.
+        folder = f" in {Path(library.path).parent.name}" if copies[library.name] > 1 else ""
+        yield library.name + folder, library.code or library.sha256
+    if live := runtime.live:
+        yield from ((f"triton {tool.name}", tool.sha256) for tool in live.tools or ())
+        for module in live.modules or ():
+            is_script = module.name == "__main__"
+            yield (
+                f"code {os.path.relpath(module.path) if is_script else module.name}",
+                module.sha256,
+            )
+
+
+def _of_kernels(kernels: Iterable[registry.LoadedKernel]) -> Named:
+    """Two ranks have the same kernel only if they have specialised it in the same way."""
+    return _optional((f"kernel {k.name} ({k.loader} {k.variant:.12})", k.code) for k in kernels)
+
+
+def _optional(pairs: Iterable[tuple[str, str | None]]) -> Named:
+    """What is unknown here is left out with a warning, as the job may well be right."""
+    values = defaultdict(set)
+    for name, value in pairs:
+        if value is None:
+            warn(f"agree() cannot compare {name}, which is unknown on this rank", once=name)
+        else:
+            values[name].add(value)
+    for name, found in values.items():
+        fact = _fact(sorted(found), " and ".join(map(spell, sorted(found))))
+        yield name, replace(fact, optional=True)
 
 
 def _record_of(policy: str, ordinal: int | None) -> object:

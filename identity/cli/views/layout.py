@@ -2,13 +2,23 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from identity.audit.comparison.changes import Change, remedies, spell
-from identity.audit.comparison.reports import Comparison
-from identity.audit.model import LedgerState, Live, Report, Runtime, Source, StoreHealth
+from identity.audit.comparison.groups import Comparison
+from identity.audit.model import (
+    LedgerState,
+    Library,
+    Live,
+    Report,
+    Runtime,
+    Source,
+    StoreHealth,
+    Worker,
+)
 from identity.cli.terminal import size
+from identity.graph.launches import brief
 from identity.headers.manifest import locate
 from identity.text import count, some
 from identity.toolchain.job import Compiler
@@ -27,10 +37,6 @@ class Section(NamedTuple):
 
 def sections(report: Report) -> list[Section]:
     runtime = report.runtime
-    libraries = [
-        (lib.name, lib.version or "", lib.package or "", short(lib.sha256), lib.path)
-        for lib in runtime.libraries + runtime.helpers
-    ]
     compilers = [row for compiler in report.compilers for row in _compiler(compiler)]
     compilers += [_unused(compiler) for compiler in report.other_compilers]
     everything = [
@@ -38,9 +44,10 @@ def sections(report: Report) -> list[Section]:
         *(_live(runtime.live) if runtime.live else ()),
         Section("Machine", list(_machine(runtime, report.pid))),
         Section("Compilers", compilers),
-        Section("Libraries", libraries, ("name", "version", "package", "sha256", "path")),
+        _libraries(runtime.libraries + runtime.helpers),
         Section("Frameworks", list(runtime.frameworks.items())),
         Section("Environment", [*runtime.environment.items(), *runtime.placement.items()]),
+        *(part for worker in report.workers or () for part in _worker(worker, runtime)),
         *([_ledger(report.ledger)] if report.ledger else []),
         Section("Store", list(_store(report.store)) if report.store else []),
     ]
@@ -48,15 +55,16 @@ def sections(report: Report) -> list[Section]:
 
 
 def differences(changes: Sequence[Change], before: str, after: str) -> list[Section]:
-    def section(title: str, matters: bool, unknown: bool) -> Section:
-        chosen = [c for c in changes if (c.matters, c.matters and c.unknown) == (matters, unknown)]
+    def section(title: str, belongs: Callable[[Change], bool]) -> Section:
+        chosen = list(filter(belongs, changes))
         rows = [(c.area, c.subject, c.before, c.after) for c in chosen]
         return Section(title, rows, ("", "", before, after), remedies(chosen))
 
     everything = [
-        section("Can change results", True, False),
-        section("Unknown", True, True),
-        section("Cannot change results", False, False),
+        section("Can change results", lambda c: c.matters and not c.unknown),
+        section("Unknown", lambda c: c.matters and c.unknown),
+        section("Cannot change results", lambda c: c.recorded and not c.matters),
+        section("Not recorded in one report", lambda c: not c.recorded),
     ]
     return [section for section in everything if section.rows]
 
@@ -65,10 +73,34 @@ def short(sha256: str | None) -> str:
     return sha256[:12] if sha256 else "unknown"
 
 
+def _libraries(libraries: Sequence[Library]) -> Section:
+    rows = [
+        (lib.name, lib.version or "", lib.package or "", short(lib.sha256), lib.path)
+        for lib in libraries
+    ]
+    return Section("Libraries", rows, ("name", "version", "package", "sha256", "path"))
+
+
+def _worker(worker: Worker, main: Runtime) -> Iterator[Section]:
+    """What it has that the job's first process does not."""
+
+    def parts(runtime: Runtime) -> list[Section]:
+        variables = Section("Environment", list(runtime.environment.items()))
+        of_live = _live(runtime.live) if runtime.live else ()
+        return [*of_live, _libraries(runtime.libraries), variables]
+
+    shown = {(section.title, row) for section in parts(main) for row in section.rows}
+    for section in parts(worker.runtime):
+        rows = [row for row in section.rows if (section.title, row) not in shown]
+        yield section._replace(title=f"Worker {worker.role}: {section.title}", rows=rows)
+
+
 def _machine(runtime: Runtime, pid: int | None) -> Iterator[Row]:
     host = runtime.host
     python = f", Python {host.python}" if host.python else ""
     yield "host", f"{host.name}: {host.system}, {host.machine}{python}"
+    if host.cpu:
+        yield "cpu", " ".join(host.cpu)
     if pid:
         yield "process", f"{pid}{'' if runtime.live else ', seen from outside'}"
     if driver := runtime.driver:
@@ -104,6 +136,14 @@ def _live(live: Live) -> Iterator[Section]:
     for policy in live.policies:
         rows = [(name, spell(value, "not set")) for name, value in policy.settings.items()]
         yield Section(f"Policy {policy.name}", rows)
+    yield Section("Other settings", list((live.settings or {}).items()))
+    earlier = [(name, spell(", ".join(values))) for name, values in (live.history or {}).items()]
+    yield Section("Settings earlier in the run", earlier)
+    yield Section("Code", [(m.name, short(m.sha256), m.path) for m in live.modules or ()])
+    yield Section("Kernels", [(k.loader, short(k.code), brief(k.name)) for k in live.kernels or ()])
+    yield Section(
+        "Triton's tools", [(t.name, short(t.sha256), t.path or "") for t in live.tools or ()]
+    )
     for artifact in live.artifacts:
         yield Section(f"Loaded {artifact.path}", list(_source(artifact)))
     graphs = [

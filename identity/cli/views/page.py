@@ -10,14 +10,13 @@ import jinja2
 from identity.audit.comparison.alignment import align
 from identity.audit.comparison.changes import Change
 from identity.audit.comparison.cubins import CubinComparison
-from identity.audit.comparison.reports import Comparison
+from identity.audit.comparison.groups import Comparison
 from identity.audit.model import Graph, Report
-from identity.cli.terminal import printable
 from identity.cli.views import layout, picture
 from identity.cli.views.text import summary
 from identity.findings import Finding, Severity
 from identity.graph.launches import LaunchSet
-from identity.text import some
+from identity.text import printable, some
 
 
 class Part(NamedTuple):

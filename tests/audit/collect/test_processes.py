@@ -120,7 +120,7 @@ def test_a_library_from_conda_is_traced_to_its_package():
     assert (found.package, found.version) == ("libcudnn", "9.10.2.21")
 
 
-def test_only_listed_variables_enter_a_report():
+def test_variables_enter_a_report_but_secrets_do_not():
     secrets = dict.fromkeys(("HF_TOKEN", "NCCL_SECRET", "CUDA_KEY", "IDENTITY_TOKEN"), "hunter2")
     with job(NVIDIA_TF32_OVERRIDE="0", CUDA_VISIBLE_DEVICES="3", **secrets) as pid:
         report = audit.report(pid)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from identity import audit
 from identity.audit import document
-from identity.audit.comparison import reports
+from identity.audit.comparison import groups
 from identity.audit.comparison.alignment import Status, align
 from identity.audit.model import Report
 from identity.errors import InputError
@@ -60,10 +60,10 @@ def test_the_odd_report_among_many_is_named_even_if_it_comes_first():
     usual = recorded("outside")
     odd = with_library(usual, "libnccl", sha256="ab" * 32)
     ranks = {"0": odd} | {str(n): replace(usual, pid=n) for n in range(1, 8)}
-    result = reports.group(ranks)
+    result = groups.group(ranks)
     assert (result.same, result.odd) == (False, ("0",))
     assert [change.subject for change in result.groups[1].changes] == ["libnccl"]
-    assert "no majority" in reports.group({"a": odd, "b": odd, "c": usual, "d": usual}).verdict
+    assert "no majority" in groups.group({"a": odd, "b": odd, "c": usual, "d": usual}).verdict
 
 
 @pytest.mark.parametrize("count", [2, 3])
@@ -76,7 +76,7 @@ def test_unknown_code_is_never_the_same_even_as_itself(count):
         with_nodes(job, [replace(kernel, code=None)]),
         with_nodes(job, [Other("host function", (), opaque=True)]),
     ):
-        result = reports.group({str(n): report for n in range(count)})
+        result = groups.group({str(n): report for n in range(count)})
         assert not result.same
         assert "cannot be called the same" in result.verdict
         assert all(change.remedy for change in result.groups[0].changes)
@@ -84,7 +84,7 @@ def test_unknown_code_is_never_the_same_even_as_itself(count):
 
 def test_a_view_from_outside_says_what_it_could_not_compare():
     outside = recorded("outside")
-    assert "were not compared" in reports.group({"a": outside, "b": outside}).verdict
+    assert "were not compared" in groups.group({"a": outside, "b": outside}).verdict
     [change] = audit.compare(outside, recorded("fp32"))  # two views of one process
     assert (change.area, change.unknown) == ("process", True)
 

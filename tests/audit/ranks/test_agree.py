@@ -8,12 +8,13 @@ import pytest
 pytest.importorskip("torch")
 
 import identity
-from identity.audit.model import Host, Library, Runtime
+from identity.audit.model import Host, Library, Live, Module, Runtime
 from identity.audit.ranks.agree import Rank, disagreements
 from identity.audit.ranks.facts import of_runtime
 from identity.cuda.device import Device, Driver
 from identity.errors import InputError
 from identity.records import replace
+from tests.audit.support import extension
 from tests.support import finish, start
 
 H100 = Device("H100", "GPU-1", (9, 0), 132, 80 << 30, 232448, True)
@@ -110,6 +111,12 @@ ask("ignored", {"tiles": {(1, 1): odd}}, launches=launches(1 + odd), ignore=igno
 if len(sys.argv) > 5:
     ctypes.CDLL(sys.argv[5 + odd])
     ask("library")
+    if rank:
+        ctypes.CDLL(sys.argv[7])
+    ask("extension on some", ignore=[*ignore, "libnvcomp"])
+    if not rank:
+        ctypes.CDLL(sys.argv[8])
+    ask("extension", ignore=[*ignore, "libnvcomp"])
 if backend == "nccl":
     from identity.graph.torch import capture
     x = torch.ones(8, device="cuda")
@@ -137,7 +144,8 @@ def test_four_gloo_ranks_agree_by_digest_or_all_raise_the_same_error(tmp_path, m
     libraries = [tmp_path / f"libnvcomp.so.{version}" for version in ("12.0.9", "11.4.1")]
     for library in libraries:  # any shared object will do
         library.write_bytes(Path(msgpack._cmsgpack.__file__).read_bytes() + library.name.encode())
-    ranks = job("gloo", 4, tmp_path, *libraries)
+    extensions = (extension(tmp_path / f"{value}/myext.so", value) for value in (2, 3))
+    ranks = job("gloo", 4, tmp_path, *libraries, *extensions)
     groups = [rank.pop("group", None) for rank in ranks]
     said, last = ranks[0], f"rank 3 ({socket.gethostname()})"
     assert ranks == [said] * 4
@@ -149,6 +157,8 @@ def test_four_gloo_ranks_agree_by_digest_or_all_raise_the_same_error(tmp_path, m
     assert f"{last}: policy torch.cudnn_benchmark True, 3 others: False" in said["policy"]
     assert f"{last}: artifact tail.cu " in said["artifact"]
     assert f"{last}: libnvcomp 11.4.1, 3 others: 12.0.9" in said["library"]
+    assert len(said["extension on some"]) == 64, said
+    assert f"rank 0 ({socket.gethostname()}): myext " in said["extension"]
     assert groups[1] == groups[3]
     assert f"{last}: value x True, 1 other: False" in groups[1]
 
@@ -161,3 +171,24 @@ def test_digests_and_details_travel_over_nccl(tmp_path, monkeypatch):
     assert said["bytes sent"] == [32]
     assert "no identity, because value x" in said["failure"]
     assert said["before"] == said["no graphs"] != said["graphs"] == said["named"]
+
+
+def running(*modules, libraries=()):
+    live = Live((), (), (), modules=tuple(Module(*module) for module in modules))
+    return replace(USUAL, live=live, libraries=(NCCL, *libraries))
+
+
+def among(*runtimes):
+    ranks = (Rank(dict(of_runtime(each, each.devices)), None, "node") for each in runtimes)
+    return list(disagreements(enumerate(ranks)))
+
+
+def test_code_is_compared_only_among_the_ranks_that_have_it():
+    ours, other = (Library("ops._C", code * 2, None, None, "/_C.so", code) for code in "ab")
+    trainer = running(("__main__", "1", "train.py"), ("model", "2", "model.py"), libraries=[ours])
+    server = running(("__main__", "3", "serve.py"), ("web", "4", "web.py"))
+    assert among(trainer, trainer, server) == []
+    [said] = among(trainer, trainer, server, running(libraries=[other]))
+    assert said == "rank 3 (node): ops._C b, 2 others: a"
+    [said] = among(trainer, trainer, server, running(("model", "5", "model.py")))
+    assert said == "rank 3 (node): code model 5, 2 others: 2"
