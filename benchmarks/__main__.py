@@ -6,7 +6,7 @@ import sys
 
 from identity.cuda import device
 
-names = ["speed", "stale", "growth", "audit"]
+names = ["speed", "stale", "growth", "audit", "reports"]
 if device.devices() and importlib.util.find_spec("torch"):
     names += ["guard", "many_graphs"]
 for name in names:

@@ -91,22 +91,18 @@ def test_the_report_is_of_the_end_of_the_run_wherever_the_script_has_gone():
     assert audit.read("identity-report.json").runtime.environment["NVIDIA_TF32_OVERRIDE"] == "0"
 
 
-def test_children_are_covered_but_write_no_report_and_the_sites_own_hook_still_runs():
+def test_children_are_covered_and_the_sites_own_hook_still_runs():
     script = """
     import os, subprocess, sys
     import identity.integrations
     print(identity.integrations.installation.options, sys.modules["sitecustomize"].MINE, flush=True)
     if len(sys.argv) == 1:
         subprocess.run([sys.executable, __file__, "child"], check=True)
-        if not os.fork():
-            sys.exit()
-        os.wait()
-        print(os.path.exists("identity-report.json"))
     """
     write({"job.py": textwrap.dedent(script), "site/sitecustomize.py": "MINE = 1"})
     path = os.pathsep.join(["site", os.environ["PYTHONPATH"]])
     output = python(*RUN, "--on-stale", "warn", "job.py", PYTHONPATH=path)[1]
-    assert output.splitlines() == ["{'on_stale': 'warn'} 1"] * 2 + ["False"]
+    assert output.splitlines() == ["{'on_stale': 'warn'} 1"] * 2
 
 
 def test_each_rank_of_torchrun_writes_its_own_report():

@@ -18,9 +18,15 @@ def _install() -> None:
         import identity  # noqa: F401
     finally:
         del sys.path[0]
-    from identity.cli import run
+    from identity.audit.running.orders import HELPER, Orders
+    from identity.integrations import install
 
-    run.inside()
+    orders = Orders.given()
+    install(on_stale=orders.on_stale)
+    if HELPER not in os.environ:
+        from identity.audit.running import recorder
+
+        recorder.start(orders)
 
 
 sys.path[:] = [folder for folder in sys.path if folder != _HERE]
