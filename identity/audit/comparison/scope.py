@@ -123,6 +123,7 @@ def statement(reports: Sequence[Report]) -> str:
         "the results themselves",
         "arguments and data",
         *(name for name in covered if name not in done),
+        "installed packages outside the GPU stack",
         "an autotuner's choices",
         "which of a library's kernels ran outside graphs",
         *(gap for code, gap in _GAPS.items() if code in codes),
