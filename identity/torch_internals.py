@@ -8,14 +8,14 @@ import ctypes
 import gc
 import os
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import cache, partial, wraps
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 from identity.errors import CaptureError, warn
-from identity.patching import wrap
+from identity.patching import replace, wrap
 from identity.words import peek
 
 T = TypeVar("T")
@@ -59,7 +59,7 @@ def _require(fact: object) -> None:
 @_part("read its setting {0}")
 def setting(torch: Any, name: str, answer: type, *arguments: str) -> Callable[[], Any]:
     """The C++ getter, which is ten times as quick as the property in torch.backends."""
-    getter = getattr(torch._C, f"_get_{name}")
+    getter = getattr(torch._C, name if name.startswith("_") else f"_get_{name}")
     read: Callable[[], Any] = partial(getter, *arguments) if arguments else getter
     sample = read()
     _require(isinstance(getattr(sample, "name", sample), answer))  # An enum stands for its name.
@@ -349,3 +349,59 @@ def hook_inductor_captures(
         return outputs
 
     wrap(undo, trees.CUDAGraphNode, "_record", record, "self", "model", "inputs")
+
+
+# Settings. Which of them there are depends on the release and on the build.
+
+# What these modules change, they change only when their caches are cold.
+_COMPILERS = (
+    "torch._dynamo.convert_frame",
+    "torch._inductor.async_compile",
+    "torch._inductor.codecache",
+    "torch._inductor.compile_",
+    "torch._inductor.runtime.",
+)
+
+
+def binding(name: str) -> Any:
+    """One of PyTorch's C++ functions, or None if this build has none of that name."""
+    return getattr(sys.modules["torch"]._C, name, None)
+
+
+def is_compiling() -> bool:
+    """Whether this thread is inside torch.compile's compiler.
+
+    torch.compiler.is_compiling() answers for every thread at once, and only while Dynamo traces.
+    """
+    frame = sys._getframe().f_back if "torch._dynamo" in sys.modules else None
+    while frame and not str(frame.f_globals.get("__name__")).startswith(_COMPILERS):
+        frame = frame.f_back
+    return frame is not None
+
+
+def hook_setters(torch: Any, undo: ExitStack, arounds: Mapping[str, Callable[..., Any]]) -> None:
+    """Wrap each of these C++ functions that this build has, wherever PyTorch has put it."""
+    # A property of torch.backends holds the setter that there was when it was imported.
+    properties = [
+        (value, "setter")
+        for name, module in sys.modules.copy().items()
+        if name.startswith("torch.backends")
+        for value in vars(type(module)).values()
+        if "setter" in getattr(value, "__dict__", ())
+    ]
+    undo.callback(_forget_dynamos_rules)
+    for name, around in arounds.items():
+        if original := binding(name):
+            wrap(undo, torch._C, name, around)
+            hide_from_dynamo()(wrapper := binding(name))
+            for owner, attribute in (torch, name), *properties:
+                if vars(owner).get(attribute) is original:
+                    replace(undo, owner, attribute, wrapper)
+    _forget_dynamos_rules()
+
+
+def _forget_dynamos_rules() -> None:
+    """Dynamo looks up once, by name, the functions that it may put in a graph."""
+    rules = getattr(sys.modules.get("torch._dynamo.trace_rules"), "get_torch_obj_rule_map", None)
+    if forget := getattr(rules, "cache_clear", None):
+        forget()

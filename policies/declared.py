@@ -9,7 +9,7 @@ import attrs
 
 from identity.cuda import device
 from identity.errors import InputError, PolicyError, warn
-from identity.policies import frameworks
+from identity.policies import frameworks, history
 from identity.policies.routes import Candidate
 from identity.records import (
     added,
@@ -68,11 +68,16 @@ class _Declared:
         made = self._made.copy()
         return [made[ordinal][1] for ordinal in sorted(made, key=lambda ordinal: ordinal or 0)]
 
+    def shown(self) -> list[tuple[str, str]]:
+        """Its name and its values, as the history of settings has them."""
+        return [(f"policy {p.name}", f"revision {p.revision} {p.digest:.12}") for p in self.known()]
+
 
 # This dict is replaced and never changed, so a guard can tell by one comparison that no policy was
 # declared or withdrawn.
 _declared: dict[str, _Declared] = {}
 _lock = threading.Lock()
+history.add(lambda: [pair for entry in _declared.values() for pair in entry.shown()])
 
 
 def declare(name: str, policy: object | Callable[[device.Device], object]) -> None:
@@ -85,14 +90,17 @@ def declare(name: str, policy: object | Callable[[device.Device], object]) -> No
         raise InputError(f'a policy needs a name of its own, as in declare("gemm", ...): {name!r}')
     entry = _Declared(name, policy)
     with _lock:
-        _declared = {**_declared, name: entry}
+        before, _declared = _declared.get(name), {**_declared, name: entry}
+    if before:
+        history.note(before.shown())
 
 
 def withdraw(name: str) -> None:
     global _declared
     with _lock:
-        _entry(name)
+        before = _entry(name)
         _declared = {other: entry for other, entry in _declared.items() if other != name}
+    history.note(before.shown())
 
 
 def get(name: str, ordinal: int | None = None) -> Any:
@@ -118,7 +126,7 @@ def live(ordinal: int | None = None) -> tuple[LivePolicy, ...]:
     """Every policy in force: those declared, then PyTorch's if it has been imported."""
     if "torch" not in sys.modules:
         return declared(ordinal)
-    of_torch = _of_torch()
+    of_torch = _of_torch(passive=False)
     if of_torch.problem:
         warn(f"a numeric setting is unknown: {of_torch.problem}", once=of_torch.problem)
     return (*declared(ordinal), of_torch)
@@ -130,13 +138,14 @@ def known() -> tuple[LivePolicy, ...]:
     A policy that depends on the device is given for the first device that has asked for it.
     """
     found = [policy for _, entry in sorted(_declared.items()) for policy in entry.known()[:1]]
-    return (*found, _of_torch()) if frameworks.imported("torch") else tuple(found)
+    return (*found, _of_torch(passive=True)) if frameworks.imported("torch") else tuple(found)
 
 
-def _of_torch() -> LivePolicy:
+def _of_torch(*, passive: bool) -> LivePolicy:
     from identity.policies import numerics  # Only a program that uses PyTorch pays for this.
 
-    policy, problem = _identify(TORCH, numerics.TorchNumerics.current()), numerics.problem()
+    policy = _identify(TORCH, numerics.TorchNumerics.current(passive=passive))
+    problem = numerics.problem()
     return replace(policy, digest=None, problem=problem) if problem else policy
 
 

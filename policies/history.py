@@ -3,62 +3,66 @@
 install() imports this module, so it imports nothing that is slow to import.
 """
 
-import sys
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
-from types import FrameType
+
+from identity.torch_internals import is_compiling
+
+__all__ = ["add", "is_compiling", "note", "remove", "revision", "start", "values"]
 
 Pairs = Iterable[tuple[str, str]]  # each the name of a setting, and a value
 
-_MOST = 8  # values for one setting
-# All the work of torch.compile is done beneath a frame of one of these modules.
-_COMPILERS = ("torch._dynamo.convert_frame", "torch._inductor.compile_fx")
+_MOST = 10  # values for one setting, so that a program that sweeps one does not fill the report
 
 _sources: dict[Callable[[], Pairs], frozenset[tuple[str, str]]] = {}  # with their first values
-_seen: dict[str, frozenset[str]] = {}
+_seen: dict[str, set[str]] = {}
+_started: list[bool] = []
 _reported: tuple[int, dict[str, tuple[str, ...]]] = 0, {}
 
 
-def follow(undo: ExitStack, present: Callable[[], Pairs], first: Pairs = ()) -> None:
-    """Add some settings. `present` may be called on any thread, and `first` never counts."""
-    _sources[present] = frozenset(first)
-    undo.callback(_sources.pop, present, None)
+def start(undo: ExitStack) -> None:
+    """Keep what is noted from now on."""
+    _started.append(True)
     undo.callback(_seen.clear)
+    undo.callback(_started.clear)
+
+
+def add(present: Callable[[], Pairs]) -> None:
+    """`present` reads some settings, on any thread. What it gives now never counts as history."""
+    _sources[present] = frozenset(present())
+
+
+def remove(present: Callable[[], Pairs]) -> None:
+    _sources.pop(present, None)
 
 
 def note(pairs: Pairs) -> None:
-    """These settings have these values now."""
-    for name, value in pairs:
-        if len(known := _seen.get(name, frozenset())) <= _MOST:
-            _seen[name] = known | {value}
+    """These settings have these values, or have had them until now."""
+    for name, value in pairs if _started else ():
+        seen = _seen.get(name, ())
+        if value not in seen and len(seen) < _MOST and not is_compiling():
+            _seen.setdefault(name, set()).add(value)
 
 
 def values() -> dict[str, tuple[str, ...]]:
     """The values that each setting has had, other than its first and its present one."""
-    usual: set[tuple[str, str]] = set()
+    # This is copied first, or a value that is set meanwhile would pass for an earlier one.
+    earlier = {(name, value) for name, seen in _seen.copy().items() for value in seen.copy()}
     for present, first in _sources.copy().items():
-        usual |= first
-        with suppress(Exception):
-            usual.update(present())
-    found = {
-        name: tuple(sorted(value for value in seen if (name, value) not in usual))
-        for name, seen in _seen.copy().items()
-    }
-    return {name: found[name] for name in sorted(found) if found[name]}
+        earlier -= first
+        if earlier:
+            with suppress(Exception):
+                earlier -= set(present())
+    found: dict[str, tuple[str, ...]] = {}
+    for name, value in sorted(earlier):
+        found[name] = (*found.get(name, ()), value)
+    return found
 
 
 def revision() -> int:
-    """Grows when `values` has changed."""
+    """Grows when `values` has changed, and not each time that a program repeats a change."""
     global _reported
     number, before = _reported
     if (now := values()) != before:
         _reported = number + 1, now
     return _reported[0]
-
-
-def is_compiling() -> bool:
-    """Whether this thread is in torch.compile's compiler, whose changes depend on its caches."""
-    frame: FrameType | None = sys._getframe() if "torch._dynamo" in sys.modules else None
-    while frame and frame.f_globals.get("__name__") not in _COMPILERS:
-        frame = frame.f_back
-    return frame is not None

@@ -104,10 +104,7 @@ def test_each_of_pytorchs_settings_is_in_its_policy(field, setting, value):
     seen = [read() for read in quick]
     setattr(holder, name, value)
     during = policies.live()[-1]
-    try:
-        unnoticed = [read() for read in quick] == seen
-    except RuntimeError:
-        unnoticed = False
+    unnoticed = [read() for read in quick] == seen
     setattr(holder, name, old)
     assert not unnoticed
     assert [name for name in before.fields if before.fields[name] != during.fields[name]] == [field]
