@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from identity.graph.guard.guard import OnStale
 
 
-_FRAMEWORKS = ("cupy", "numba.cuda", "torch", INDUCTOR_GRAPHS, INDUCTOR_LAUNCHER, "triton")
+_FRAMEWORKS = ("cupy", "jax", "numba.cuda", "torch", INDUCTOR_GRAPHS, INDUCTOR_LAUNCHER, "triton")
 
 options: dict[str, Any] = {}  # for the captures to come
 _undo = ExitStack()
@@ -32,7 +32,7 @@ _installed = False
 def install(
     *, watch: object = None, on_stale: "OnStale | None" = None, policies: bool | None = None
 ) -> None:
-    """Guard PyTorch's CUDA graphs, identify their kernels, and compile CuPy's through the cache.
+    """Guard PyTorch's CUDA graphs, note what code runs, and compile CuPy's through the cache.
 
     It imports no framework: each is covered now, or when the program imports it. The keywords are
     those of `capture`, and hold for every graph that is captured from now on. A later call changes
@@ -48,6 +48,7 @@ def install(
         options.update({name: getattr(checked, name) for name in given})
     if not _installed:
         _installed = True
+        history.start(_undo)
         imports = ImportHook(dict.fromkeys(_FRAMEWORKS, _attach))
         _undo.callback(imports.stop)
         imports.start()
@@ -88,6 +89,13 @@ def _attach_libraries() -> None:
     _undo.callback(registry.forget, registry.Loader.LIBRARY)
 
 
+def _attach_torch(module: ModuleType, undo: ExitStack) -> None:
+    from identity.integrations import settings, torch
+
+    torch.attach(options, module, undo)
+    settings.attach_torch(module, undo)
+
+
 def _integration(name: str) -> Callable[[ModuleType, ExitStack], None]:
     """Each is imported only now, since some of them import their framework."""
     if name == "cupy":
@@ -98,10 +106,12 @@ def _integration(name: str) -> Callable[[ModuleType, ExitStack], None]:
         from identity.integrations import numba
 
         return numba.attach
-    if name == "torch":
-        from identity.integrations import torch
+    if name == "jax":
+        from identity.integrations import settings
 
-        return partial(torch.attach, options)
+        return settings.attach_jax
+    if name == "torch":
+        return _attach_torch
     if name == "triton":
         from identity.integrations import triton
 
