@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any, NamedTuple, cast
 
@@ -78,7 +79,7 @@ def _variable(name: str) -> Any:
 def _workspace(library: str) -> Any:
     """The size that the program has set. The getter would start CUDA, and fix the default size."""
     setter, resetter = (f"_cuda_{verb}{library}WorkspaceSize" for verb in ("set", "reset"))
-    source = _Source(lambda: partial(given.get, setter), (setter, resetter))
+    source = _Source(lambda: binding(setter) and partial(given.get, setter), (setter, resetter))
     return _field(source, None, may_be_unknown=False)
 
 
@@ -232,13 +233,19 @@ def problem() -> str | None:
 
 
 def readers() -> list[Callable[[], object]]:
-    """While each of these returns what it did before, nothing has changed."""
+    """While each of these returns what it does now, and does not raise, nothing has changed."""
     uses_cuda = _uses_cuda()
-    return [
-        getter.read if uses_cuda or not getter.source.estimate else partial(_once_in_use, getter)
-        for getter in _getters().values()
-        if getter.read
-    ]
+    found = {
+        name: partial(_once_in_use, getter) if getter.source.estimate and not uses_cuda else read
+        for name, getter in _getters().items()
+        if (read := getter.read)
+    }
+    with suppress(CaptureError, RuntimeError):
+        # This is several times as quick as the two precisions, and is true only if both are TF32.
+        if (both_are_tf32 := torch_internals.setting("cudnn_allow_tf32", bool))():
+            found["conv_precision"] = both_are_tf32
+            found.pop("rnn_precision", None)
+    return list(found.values())
 
 
 def _once_in_use(getter: _Getter) -> Any:

@@ -87,6 +87,7 @@ def test_a_route_takes_a_frameworks_own_types():
         ("matmul_precision", "cuda.matmul.allow_tf32", True),
         ("matmul_precision", "cuda.matmul.fp32_precision", "tf32"),
         ("conv_precision", "cudnn.conv.fp32_precision", "ieee"),
+        ("rnn_precision", "cudnn.rnn.fp32_precision", "ieee"),
         ("fp16_reduced_reduction", "cuda.matmul.allow_fp16_reduced_precision_reduction", False),
         ("bf16_reduced_reduction", "cuda.matmul.allow_bf16_reduced_precision_reduction", False),
         ("fp16_accumulation", "cuda.matmul.allow_fp16_accumulation", True),
@@ -104,7 +105,10 @@ def test_each_of_pytorchs_settings_is_in_its_policy(field, setting, value):
     seen = [read() for read in quick]
     setattr(holder, name, value)
     during = policies.live()[-1]
-    unnoticed = [read() for read in quick] == seen
+    try:
+        unnoticed = [read() for read in quick] == seen
+    except RuntimeError:
+        unnoticed = False
     setattr(holder, name, old)
     assert not unnoticed
     assert [name for name in before.fields if before.fields[name] != during.fields[name]] == [field]
