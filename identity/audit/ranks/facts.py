@@ -83,8 +83,8 @@ def of_runtime(runtime: Runtime, devices: Iterable[device.Device]) -> Named:
         yield name, _fact(text, spell(text))
     yield from _optional(_of_code(runtime))
     for name, value in ((runtime.live and runtime.live.settings) or {}).items():
-        # These settings of PyTorch are the CPU's, which nodes with the same GPUs need not share.
-        if not name.startswith(TORCH) or not (models or name.endswith("threads")):
+        # The others are settings of the CPU, which nodes with the same GPUs need not share.
+        if name.startswith("jax") or (not models and name == "torch cpu_capability"):
             yield from _optional([(f"setting {name}", value)])
 
 

@@ -192,3 +192,14 @@ def test_code_is_compared_only_among_the_ranks_that_have_it():
     assert said == "rank 3 (node): ops._C b, 2 others: a"
     [said] = among(trainer, trainer, server, running(("model", "5", "model.py")))
     assert said == "rank 3 (node): code model 5, 2 others: 2"
+
+
+def test_the_cpu_matters_only_to_a_job_without_a_gpu():
+    def on(cpu, devices):
+        names = "torch cpu_capability", "torch num_threads", "numpy cpu_features"
+        live = Live((), (), (), dict.fromkeys(names, cpu))
+        return replace(USUAL, live=live, devices=devices)
+
+    assert among(on("AVX2", (H100,)), on("AVX512", (H100,))) == []
+    [said] = among(on("AVX2", ()), on("AVX2", ()), on("AVX512", ()))
+    assert said == "rank 2 (node): setting torch cpu_capability AVX512, 2 others: AVX2"
