@@ -33,6 +33,8 @@ COMMANDS = {
     "selftest": "--bench --json",
     "verify": "<signed>! <binaries>... --key=! --json",
 }
+# A release may add a flag, but never change or remove one.
+ADDED = {"run": {"--rules="}}
 
 
 def spellings(parameter):
@@ -59,4 +61,6 @@ def test_every_command_is_listed():
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_command_keeps_its_flags(name):
     parameters = dict(walk(main))[name].params
-    assert [text for each in parameters for text in spellings(each)] == COMMANDS[name].split()
+    found, added = [text for each in parameters for text in spellings(each)], ADDED.get(name, set())
+    assert [text for text in found if text not in added] == COMMANDS[name].split()
+    assert added <= set(found)
