@@ -47,6 +47,13 @@ def test_a_report(name):
     assert json.loads(Path("again.json").read_text()) == saved
 
 
+def test_a_report_of_version_2():
+    report = audit.read(path := FIXTURES / "reports-v2/job.json")
+    assert report.digest == "f64c554201f9d59fd2e459ee46558a2c5656e32965c16111dad3102db53ac325"
+    audit.write(report, "again.json")
+    assert Path("again.json").read_bytes() == path.read_bytes()
+
+
 def test_a_signed_report():
     signed, key = FIXTURES / "reports-v1/signed.json", FIXTURES / "reports-v1/signer.pub"
     assert run("verify", signed, "--key", key, "--json")["verified"]
