@@ -68,7 +68,7 @@ def is_record(value: object) -> bool:
     return "__domain__" in type(value).__dict__
 
 
-def replace(value: T, **changes: object) -> T:
+def replace(value: T, /, **changes: object) -> T:
     """A copy of a record, with these fields changed."""
     return cast(T, attrs.evolve(cast(Any, value), **changes))
 

@@ -4,12 +4,12 @@ import json
 import socket
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
 from identity.audit.ranks.facts import Fact, Facts, of_this_process
-from identity.errors import DisagreementError, InputError
+from identity.errors import DisagreementError, InputError, warn
 from identity.graph.launches import LaunchSet
 from identity.records import digest, from_json, incidental, record, replace, to_json
 from identity.text import abridged, count, some
@@ -31,8 +31,10 @@ class Rank:
     @property
     def shared_digest(self) -> str:
         """Of the facts that every rank must have."""
-        facts = {name: fact for name, fact in self.facts.items() if not fact.optional}
-        return digest(replace(self, facts=facts))
+        return digest(self.only(lambda fact: not (fact.optional or fact.advisory)))
+
+    def only(self, wanted: Callable[[Fact], bool]) -> "Rank":
+        return replace(self, facts={name: f for name, f in self.facts.items() if wanted(f)})
 
 
 def agree(
@@ -78,8 +80,15 @@ def agree(
     # We send JSON, because PyTorch's object collectives would unpickle what other machines send.
     texts = ranks.gather(zlib.compress(json.dumps(to_json(mine)).encode()))
     everyone = [from_json(Rank, json.loads(zlib.decompress(text))) for text in texts]
-    lines = tuple(disagreements(zip(ranks.numbers, everyone, strict=True)))
-    if not lines:
+
+    def differing(wanted: Callable[[Fact], bool]) -> tuple[str, ...]:
+        theirs = (rank.only(wanted) for rank in everyone)
+        return tuple(disagreements(zip(ranks.numbers, theirs, strict=True)))
+
+    if not (lines := differing(lambda fact: not fact.advisory)):
+        if doubts := differing(lambda fact: fact.advisory):
+            title = "the ranks differ in variables that may change results:"
+            warn("\n  ".join([title, *abridged(doubts, _LINES_SHOWN)]), once=doubts)
         return mine.shared_digest
     message = "\n  ".join([f"the {len(texts)} ranks do not agree:", *abridged(lines, _LINES_SHOWN)])
     if not any(rank.failure for rank in everyone):

@@ -4,12 +4,14 @@ import hashlib
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from identity import policies
 from identity.audit import gather
 from identity.audit.collect import mapped
+from identity.audit.collect.environment import AFFECT_RESULTS
 from identity.audit.comparison.changes import spell
 from identity.audit.model import Library, Runtime
 from identity.cuda import device
@@ -32,6 +34,8 @@ class Fact:
     shown: str = incidental()
     # Ranks may run different code, so such a fact is compared only among those that have it.
     optional: bool = added(default=False)
+    # It is not known to change results, so a difference is only warned of.
+    advisory: bool = added(default=False)
 
 
 Facts = Mapping[str, Fact]
@@ -79,8 +83,12 @@ def of_runtime(runtime: Runtime, devices: Iterable[device.Device]) -> Named:
         )
         yield "device", _fact(sorted(map(str, models)), " and ".join(names))
     host = {"machine": runtime.host.machine, "python": runtime.host.python}
-    for name, text in {**runtime.frameworks, **host, **runtime.environment}.items():
+    for name, text in {**runtime.frameworks, **host}.items():
         yield name, _fact(text, spell(text))
+    for name, text in runtime.environment.items():
+        is_asked_for = any(fnmatchcase(name, pattern) for pattern in runtime.patterns)
+        matters = is_asked_for or name in AFFECT_RESULTS
+        yield name, replace(_fact(text, spell(text)), advisory=not matters)
     yield from _optional(_of_code(runtime))
     for name, value in ((runtime.live and runtime.live.settings) or {}).items():
         # The others are settings of the CPU, which nodes with the same GPUs need not share.

@@ -72,7 +72,7 @@ def test_without_a_process_group_it_does_not_pass():
 
 
 JOB = """
-import ctypes, json, os, torch, torch.distributed as dist
+import ctypes, json, os, warnings, torch, torch.distributed as dist
 from identity.graph.launches import KernelLaunch, LaunchSet
 
 backend, rank, size, meeting = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4]
@@ -109,6 +109,10 @@ ask("artifact")
 ignore = ["artifact tail*", "policy torch", "value tiles", "launches step"]
 ask("ignored", {"tiles": {(1, 1): odd}}, launches=launches(1 + odd), ignore=ignore)
 if len(sys.argv) > 5:
+    with warnings.catch_warnings(record=True) as heard:
+        os.environ["NCCL_IB_TC"] = str(int(odd))
+        ask("unknown variable", ignore=ignore)
+    said["warned"] = [str(warning.message) for warning in heard]
     ctypes.CDLL(sys.argv[5 + odd])
     ask("library")
     if rank:
@@ -157,6 +161,8 @@ def test_four_gloo_ranks_agree_by_digest_or_all_raise_the_same_error(tmp_path, m
     assert f"{last}: policy torch.cudnn_benchmark True, 3 others: False" in said["policy"]
     assert f"{last}: artifact tail.cu " in said["artifact"]
     assert f"{last}: libnvcomp 11.4.1, 3 others: 12.0.9" in said["library"]
+    assert said["unknown variable"] == said["ignored"]
+    assert f"{last}: NCCL_IB_TC 1, 3 others: 0" in said["warned"][0]
     assert len(said["extension on some"]) == 64, said
     assert f"rank 0 ({socket.gethostname()}): myext " in said["extension"]
     assert groups[1] == groups[3]
