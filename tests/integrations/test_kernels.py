@@ -168,6 +168,7 @@ def test_what_cupy_loads_from_a_file_is_listed(tmp_path):
 def numba_program(factor, first=""):
     return f"""
 import numpy
+numpy.row_stack = numpy.vstack  # numba-cuda 0.30 needs this name, which NumPy 2.5 has dropped.
 from numba import cuda
 @cuda.jit
 def other(x):

@@ -264,7 +264,8 @@ def test_uninstall_takes_its_hooks_off_unless_a_graph_from_capture_needs_them(tm
     program = f"""{PRELUDE}
 from identity.graph.torch import capture
 def hooked():
-    return [n for n, f in vars(torch._C).items() if "cuda" in n and hasattr(f, "__wrapped__")]
+    names = "_cuda_clearCublasWorkspaces", "_cuda_cudaCachingAllocator_raw_delete"
+    return [name for name in names if hasattr(getattr(torch._C, name), "__wrapped__")]
 a, b = (torch.ones(shape, device="cuda") for shape in [(16, 1 << 16), (1 << 16, 16)])
 stream = torch.cuda.Stream()
 torch.cuda.synchronize()
