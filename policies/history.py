@@ -28,7 +28,7 @@ def start(undo: ExitStack) -> None:
 
 
 def add(present: Callable[[], Pairs]) -> None:
-    """`present` reads some settings, on any thread. What it gives now never counts as history."""
+    """`present` reads some settings, on any thread. What it gives now counts only on a return."""
     _sources[present] = frozenset(present())
 
 
@@ -40,16 +40,17 @@ def note(pairs: Pairs) -> None:
     """These settings have these values, or have had them until now."""
     for name, value in pairs if _started else ():
         seen = _seen.get(name, ())
-        if value not in seen and len(seen) < _MOST and not is_compiling():
+        if value in seen or len(seen) >= _MOST or is_compiling():
+            continue
+        if seen or not any((name, value) in first for first in _sources.copy().values()):
             _seen.setdefault(name, set()).add(value)
 
 
 def values() -> dict[str, tuple[str, ...]]:
-    """The values that each setting has had, other than its first and its present one."""
+    """The values that each setting has had, from its first change until its last."""
     # This is copied first, or a value that is set meanwhile would pass for an earlier one.
     earlier = {(name, value) for name, seen in _seen.copy().items() for value in seen.copy()}
-    for present, first in _sources.copy().items():
-        earlier -= first
+    for present in _sources.copy():
         if earlier:
             with suppress(Exception):
                 earlier -= set(present())

@@ -10,7 +10,7 @@ from identity.patching import wrap
 
 _MOST = 8  # for one variable
 
-_earlier: dict[tuple[str, str], None] = {}
+_earlier: dict[tuple[str, str | None], None] = {}  # None stands for a variable that was unset.
 
 
 def follow(undo: ExitStack, is_ignored: Callable[[], bool]) -> None:
@@ -20,7 +20,7 @@ def follow(undo: ExitStack, is_ignored: Callable[[], bool]) -> None:
     undo.callback(_earlier.clear)
 
 
-def earlier() -> list[tuple[str, str]]:
+def earlier() -> list[tuple[str, str | None]]:
     """Each variable with each value that it had, but does not have now. Secrets are among them."""
     return [(name, value) for name, value in _earlier.copy() if os.environ.get(name) != value]
 
@@ -30,7 +30,9 @@ def _changing(
 ) -> None:
     original(name, *value)
     text = os.fsdecode(name)
-    if not text.isascii() or (old := settings.native(text)()) is None or is_ignored():
+    if not text.isascii() or is_ignored():
         return
-    if sum(other == text for other, _ in _earlier.copy()) < _MOST:
-        _earlier[text, os.fsdecode(old)] = None
+    old, known = settings.native(text)(), sum(other == text for other, _ in _earlier.copy())
+    # That a variable was not set at the start is no change.
+    if known < _MOST and (known or old is not None):
+        _earlier[text, None if old is None else os.fsdecode(old)] = None

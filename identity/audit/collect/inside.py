@@ -90,6 +90,7 @@ def _history(patterns: Sequence[str]) -> dict[str, tuple[str, ...]]:
     of_variables = defaultdict(list)
     for name, value in variables.earlier():
         if environment.is_recorded(name, patterns):
-            of_variables[name].append(environment.as_recorded(name, value))
+            shown = "not set" if value is None else environment.as_recorded(name, value)
+            of_variables[name].append(shown)
     found = {**history.values(), **of_variables}
     return {name: tuple(sorted(found[name])) for name in sorted(found)}
