@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable
 from operator import attrgetter
+from pathlib import Path
 from typing import Protocol
 
 Stamp = tuple[int, int, int, int, int]
@@ -47,7 +48,7 @@ class FileHashes:
     def sha256(self, path: str | os.PathLike[str]) -> str:
         """Raises OSError if the file cannot be read, or changes while it is."""
         now = time.time_ns()
-        with open(path, "rb", buffering=0) as file:
+        with Path(path).open("rb", buffering=0) as file:
             status = os.fstat(file.fileno())
             before = stamp(status)
             if known := self._known.get(before) or (self._store and self._store.get_hash(before)):

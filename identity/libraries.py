@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 from identity.files import FileHashes
@@ -35,7 +36,7 @@ def mapped(pid: int | str = "self") -> list[Mapped]:
     smaps, which walks the page tables of a training process for seconds.
     """
     files: dict[tuple[str, str], Mapped] = {}
-    with open(f"/proc/{pid}/maps", errors="surrogateescape") as lines:
+    with Path(f"/proc/{pid}/maps").open(errors="surrogateescape") as lines:
         for line in lines:
             fields = line.rstrip("\n").split(maxsplit=5)
             if len(fields) == 6 and fields[5].startswith("/"):

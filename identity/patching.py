@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import wraps
+from types import ModuleType
 from typing import Any
 
 from identity.errors import IdentityError
@@ -45,5 +46,7 @@ def wrap(
             return around(original, *arguments, **keywords)
         return original(*arguments, **keywords)
 
+    if isinstance(owner, ModuleType):  # pickle looks a function up by these two.
+        wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
     replace(undo, owner, name, wrapper)
     undo.callback(active.clear)

@@ -10,6 +10,7 @@ import mmap
 import re
 import struct
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from identity.libraries import Mapped
@@ -50,7 +51,7 @@ def is_in_file(path: str) -> bool:
 
 def is_in_memory(file: Mapped, proc: str) -> bool:
     """For a file that was deleted. False if the memory of the process is closed to us."""
-    with contextlib.suppress(OSError), open(f"{proc}/mem", "rb", buffering=0) as memory:
+    with contextlib.suppress(OSError), Path(proc, "mem").open("rb", buffering=0) as memory:
         for span in file.spans:
             memory.seek(span.start)
             if _FATBIN in memory.read(min(len(span), _LARGEST_IN_MEMORY)):
@@ -71,7 +72,7 @@ def loaded_digest(path: str) -> str | None:
 
 @contextlib.contextmanager
 def _opened(path: str) -> Iterator[tuple[mmap.mmap, list[_Section]]]:
-    with open(path, "rb") as file:
+    with Path(path).open("rb") as file:
         try:
             data = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
         except ValueError:

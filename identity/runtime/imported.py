@@ -5,6 +5,7 @@ People edit a script while it runs, so its hash at the end of the run would be o
 
 import contextlib
 import hashlib
+import io
 import os
 import sys
 import time
@@ -14,6 +15,7 @@ from functools import cache
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import Any, NamedTuple
+from zipimport import zipimporter
 
 from identity.patching import wrap
 
@@ -40,11 +42,17 @@ def follow(undo: ExitStack) -> None:
     undo.callback(_stop)
     # The loader calls this just before it reads a file. It is not on the stack while that runs.
     wrap(undo, SourceFileLoader, "path_stats", _before_reading)
+    # runpy, profilers and debuggers open a script with this.
+    wrap(undo, io, "open_code", _before_running)
     _catch_up()
     main = getattr(sys.modules.get("__main__"), "__dict__", {})
     # At start-up, the script has not been given its __file__ yet.
     script = os.path.abspath("".join(sys.argv[:1]))
-    if "__file__" not in main and os.path.isfile(script) and _is_own("__main__", script):
+    if "__file__" in main:
+        return
+    if sys.argv[:1] == ["-"]:  # A script on stdin cannot be read twice.
+        _add("__main__", "<stdin>", None)
+    elif os.path.isfile(script) and _is_own("__main__", script):
         _add("__main__", script, _hash(script))
 
 
@@ -74,23 +82,46 @@ def _before_reading(original: Callable[..., Any], loader: Any, path: str) -> Any
     return original(loader, path)
 
 
+def _before_running(original: Callable[[str], Any], path: str) -> Any:
+    file = original(path)
+    with contextlib.suppress(Exception):
+        name, whole = os.path.basename(path).removesuffix(".py"), os.path.abspath(path)
+        if _is_own(name, whole) and whole not in _paths() and os.path.isfile(whole):
+            _add(name, whole, _hash(whole))
+    return file
+
+
+def _paths() -> set[str]:
+    return {file.path for file in (_files or {}).copy()}
+
+
 def _catch_up() -> None:
     """Adds the modules that came before us, or by another loader: extensions, or pytest's."""
     for name, module in sys.modules.copy().items():
         if name in _names or not issubclass(type(module), ModuleType):
             continue
         # Any other way to an attribute would make a lazy module load itself.
-        path = object.__getattribute__(module, "__dict__").get("__file__")
-        if not isinstance(path, str):
+        attributes = object.__getattribute__(module, "__dict__")
+        if not isinstance(path := attributes.get("__file__"), str):
             continue
         _names.add(name)
         # Inductor's compiled modules are named as parts of packages that do not exist.
         if name.partition(".")[0] not in sys.modules or not _is_own(name, path):
             continue
-        seen = {file.path for file in (_files or {}).copy()}
-        if os.path.isfile(path) and os.path.abspath(path) not in seen:
+        if os.path.abspath(path) in _paths():
+            continue
+        if os.path.isfile(path):
             # multiprocessing gives the script another name in a worker.
             _add(name.replace("__mp_main__", "__main__"), path, _late_hash(path))
+        elif isinstance(loader := attributes.get("__loader__"), zipimporter):
+            _add(name, path, _hash_in_zip(loader, path))
+
+
+def _hash_in_zip(loader: zipimporter, path: str) -> str | None:
+    with contextlib.suppress(Exception):
+        if os.stat(loader.archive).st_ctime <= _since:
+            return hashlib.sha256(loader.get_data(path)).hexdigest()
+    return None
 
 
 def _late_hash(path: str) -> str | None:
@@ -110,7 +141,7 @@ def _add(name: str, path: str, sha256: str | None) -> None:
 
 
 def _hash(path: str) -> str | None:
-    with contextlib.suppress(OSError), open(path, "rb") as file:
+    with contextlib.suppress(OSError), io.FileIO(path) as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
     return None
 
@@ -145,6 +176,6 @@ def _installed(site: str, *, from_index: bool) -> frozenset[str]:
 
 
 def _text(path: str) -> str:
-    with contextlib.suppress(OSError), open(path, errors="replace") as file:
-        return file.read()
+    with contextlib.suppress(OSError), io.FileIO(path) as file:
+        return file.read().decode(errors="replace")
     return ""

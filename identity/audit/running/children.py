@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import posix
+import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Mapping
@@ -10,7 +12,7 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
-from identity.audit.running.orders import HELPER, Orders
+from identity.audit.running.orders import HELPER, Orders, with_startup
 from identity.patching import wrap
 from identity.torch_internals import COMPILER_PACKAGES
 
@@ -20,6 +22,20 @@ _TOOLS = tuple(f"{name}." for name in ("identity", "triton", *COMPILER_PACKAGES)
 
 def follow(undo: ExitStack, orders: Orders) -> None:
     wrap(undo, subprocess.Popen, "__init__", partial(_starting, orders))
+    wrap(undo, os, "putenv", _putenv)
+    wrap(undo, os, "unsetenv", _unsetenv)
+
+
+def _putenv(original: Callable[..., None], name: str | bytes, value: str | bytes) -> None:
+    """Children inherit what C sees. It stays out of `os.environ`, which the program sees."""
+    is_path = os.fsdecode(name) == "PYTHONPATH"
+    original(name, with_startup(os.fsdecode(value)) if is_path else value)
+
+
+def _unsetenv(original: Callable[..., None], name: str | bytes) -> None:
+    original(name)
+    if os.fsdecode(name) == "PYTHONPATH":
+        posix.putenv(name, with_startup(""))
 
 
 def _starting(orders: Orders, original: Callable[..., None], *given: Any, **keywords: Any) -> None:
@@ -29,7 +45,7 @@ def _starting(orders: Orders, original: Callable[..., None], *given: Any, **keyw
         wanted = variables
         if _is_for_a_tool():
             wanted = {**variables, HELPER: "1"}
-        elif _is_this_python(*given[1:2], **keywords):
+        elif _is_this_python(variables, *given[1:2], **keywords):
             # The program may give a worker an environment or a PYTHONPATH of its own.
             wanted = orders.added_to(variables)
         if wanted != variables and len(given) <= 2:
@@ -42,8 +58,15 @@ def _variables(given: Mapping[Any, Any] | None) -> dict[str, str]:
     return {os.fsdecode(name): os.fsdecode(value) for name, value in variables.items()}
 
 
-def _is_this_python(args: Any, executable: Any = None, **_: object) -> bool:
-    return os.fsdecode(executable or args[0]) == sys.executable
+def _is_this_python(
+    variables: Mapping[str, str], args: Any, executable: Any = None, **_: object
+) -> bool:
+    """Under any of its names, or as a script of its environment, such as torchrun."""
+    search = variables.get("PATH", os.defpath)
+    program = shutil.which(os.fsdecode(executable or args[0]), path=search) or ""
+    folder, name = os.path.split(os.path.abspath(program))
+    is_private = sys.prefix != sys.base_prefix  # Otherwise the folder may be /usr/bin.
+    return folder == os.path.dirname(sys.executable) and (is_private or name.startswith("python"))
 
 
 def _is_for_a_tool() -> bool:

@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 _TICK = 0.25  # in seconds
 _REST = 4  # After it has made a report, the monitor rests for this many times as long.
 # A process that holds Python's lock in C can run no handler. It is killed this long after SIGTERM.
-_GRACE = 12
+# The job's first process may have to wait for the report, but a worker only saves a snapshot.
+_GRACE, _WORKERS_GRACE = 12, 4
 
 
 def start(orders: Orders) -> str | None:
@@ -155,7 +156,8 @@ class _Monitor:
                         since = signalled.setdefault(path.stem, time.monotonic())
                         pid = int(path.stem.partition("-")[0])
                         is_it = (found := Folder.of(pid)) and found[1] == path.stem
-                        if is_it and time.monotonic() > since + _GRACE:
+                        grace = _GRACE if pid == self._orders.pid else _WORKERS_GRACE
+                        if is_it and time.monotonic() > since + grace:
                             os.kill(pid, signal.SIGKILL)
 
 

@@ -20,11 +20,16 @@ class Orders(NamedTuple):
     folder: str | None = None  # None if the job has no monitor
 
     def added_to(self, variables: Mapping[str, str]) -> dict[str, str]:
-        path = variables.get("PYTHONPATH", "")
-        if path.partition(os.pathsep)[0] != _STARTUP:
-            path = os.pathsep.join(filter(None, [_STARTUP, path]))
+        path = with_startup(variables.get("PYTHONPATH", ""))
         return {**variables, "PYTHONPATH": path, _ORDERS: json.dumps(self), _PREFIX: sys.prefix}
 
     @classmethod
     def given(cls) -> "Orders":
         return cls(*json.loads(os.environ[_ORDERS]))
+
+
+def with_startup(path: str) -> str:
+    """A PYTHONPATH that begins with our sitecustomize."""
+    if path.partition(os.pathsep)[0] == _STARTUP:
+        return path
+    return os.pathsep.join(filter(None, [_STARTUP, path]))

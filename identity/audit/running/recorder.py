@@ -1,11 +1,13 @@
 """Saves snapshots of this process while it runs, and a last one however it ends.
 
-Nothing here may fail the program, or change what it can see of itself.
+Nothing here may fail the program, or change what it can see of itself. Tests often replace the
+built-in `open`, so nothing that runs on our thread calls it.
 """
 
 import _thread
 import atexit
 import contextlib
+import fcntl
 import os
 import signal
 import sys
@@ -13,6 +15,7 @@ import time
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
+from pathlib import Path
 from time import monotonic, sleep
 from typing import Any, NoReturn
 
@@ -47,6 +50,8 @@ class _Recorder:
         self._termination.follow(_undo)
         children.follow(_undo, self._orders)
         wrap(_undo, os, "_exit", self._exit)
+        for name in ("execv", "execve"):  # The other forms call these two.
+            wrap(_undo, os, name, self._exec)
         captured.observers.append(self._keep)
         atexit.register(self._at_exit)  # The first to be registered runs last.
         os.register_at_fork(
@@ -74,8 +79,7 @@ class _Recorder:
         self._signal_file = None
         if self._folder:
             with contextlib.suppress(OSError):  # The folder is on another machine, or is gone.
-                flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-                self._signal_file = os.open(self._folder.signal_file(self._key), flags, 0o600)
+                self._signal_file = _open_aside(self._folder.signal_file(self._key))
         self._termination.arm(self._signal_file)
         if not self._folder or self._signal_file is None:
             self._folder = None
@@ -92,11 +96,19 @@ class _Recorder:
             if not self._is_stopped:
                 self._role = "a fork of " + self._role.removeprefix("a fork of ")
                 captured.stale.clear()
-                if self._folder and self._signal_file is not None:
-                    _close(self._signal_file, self._folder.signal_file(self._key))
+                if self._signal_file is not None and self._has_signal_file():
+                    os.close(self._signal_file)
                 self._begin()
         finally:
             self._termination.after_fork()
+
+    def _has_signal_file(self) -> bool:
+        """The program may have closed it, and opened a file of its own under that number."""
+        if self._folder and self._signal_file is not None:
+            with contextlib.suppress(OSError):
+                path = self._folder.signal_file(self._key)
+                return os.path.samestat(os.fstat(self._signal_file), path.stat())
+        return False
 
     def _stop(self) -> None:
         self._is_stopped = self._is_finished = True
@@ -110,6 +122,8 @@ class _Recorder:
             with contextlib.suppress(Exception):
                 if folder.signal_file(self._key).stat().st_size:
                     self._termination.die()
+                if not self._has_signal_file():
+                    self._termination.forget_file()
                 if (wanted := folder.wanted_at()) != answered or monotonic() > due:
                     due = monotonic() + _PERIOD
                     with forks.delayed(), self._lock:
@@ -125,8 +139,8 @@ class _Recorder:
 
     def _state(self) -> object:
         """Quick to read, and different whenever a snapshot would be."""
-        with open("/proc/self/maps", "rb") as file:
-            code = [line for line in file.read().splitlines() if b"xp " in line and b"/" in line]
+        maps = Path("/proc/self/maps").read_bytes().splitlines()
+        code = [line for line in maps if b"xp " in line and b"/" in line]
         counts = len(sys.modules), len(self._graphs), sum(dict(captured.stale).values())
         revisions = imported.revision(), registry.revision(), history.revision()
         return code, counts, revisions, declared.known(), frameworks.settings(), dict(os.environ)
@@ -189,6 +203,17 @@ class _Recorder:
         finally:
             original(status)
 
+    def _exec(
+        self, original: Callable[..., NoReturn], *arguments: Any, **keywords: Any
+    ) -> NoReturn:
+        with self._lock:
+            if self._folder and self._pid == os.getpid() and not self._is_finished:
+                with contextlib.suppress(Exception):
+                    snapshot = self._snapshot(is_final=True)
+                    self._folder.save(snapshot, self._saved[1])
+                    self._saved = None, len(snapshot.live.graphs)  # The exec may fail.
+            original(*arguments, **keywords)
+
 
 def start(orders: Orders) -> None:
     _Recorder(orders).start()
@@ -199,11 +224,11 @@ def stop() -> None:
     _undo.close()
 
 
-def _close(descriptor: int, path: os.PathLike[str]) -> None:
-    """The program may have closed it, and opened a file of its own under that number."""
-    with contextlib.suppress(OSError):
-        if os.path.samestat(os.fstat(descriptor), os.stat(path)):
-            os.close(descriptor)
+def _open_aside(path: Path) -> int:
+    """Under a number that is not stderr's, nor that of the next file which the program opens."""
+    with path.open("ab") as file:
+        lowest = min(os.sysconf("SC_OPEN_MAX"), 1024) * 7 // 8
+        return fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, lowest)
 
 
 def _role() -> str:

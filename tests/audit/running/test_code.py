@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from identity import audit
-from tests.audit.running.support import differences, modules, report_of
+from tests.audit.running.support import RUN, differences, modules, report_of
 from tests.audit.support import extension, run
 from tests.support import write
 
@@ -29,6 +29,34 @@ def test_one_project_in_two_folders_is_the_same_until_a_module_is_edited():
     said = " ".join(run("diff", "alice/report.json", "bob/report.json").split())
     compared, _, left = said.partition("These were not compared: ")
     assert "the project's code" in compared and left.startswith("the results themselves")
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "import runpy; runpy.run_path('lib/tool.py', run_name='__main__')",
+        "import cProfile, sys; sys.argv[1:] = '-o', 'profile', 'lib/tool.py'; cProfile.main()",
+        "import sys; sys.path.insert(0, 'lib.zip'); import tool",
+    ],
+    ids=["runpy", "profiler", "zip"],
+)
+def test_an_edit_is_a_difference_however_the_file_is_run(script):
+    def report(text):
+        write({"lib/tool.py": text})
+        shutil.make_archive("lib", "zip", "lib")
+        return report_of(script)
+
+    assert differences(report("N = 1"), report("N = 2")) == ["code tool (tool.py)"]
+
+
+def test_a_script_on_stdin_is_unknown():
+    subprocess.run([*RUN, "-o", "r.json", "-"], input=b"pass", check=True)
+    assert "unknown" in run("diff", "r.json", "r.json", status=1)
+
+
+def test_a_variable_that_was_unset_for_a_while_is_a_difference():
+    script = "import os; name = 'NCCL_ALGO'; os.environ[name] = os.environ.pop(name)"
+    assert report_of(script, NCCL_ALGO="Ring").runtime.live.history == {"NCCL_ALGO": ("not set",)}
 
 
 def test_a_file_is_recorded_as_it_ran_and_not_as_it_was_left():

@@ -150,3 +150,62 @@ def test_no_secret_is_written_anywhere(tmp_path):
         eventually(lambda report: report.runtime.live.history)
         texts = [file.read_text() for file in tmp_path.rglob("*.json")]
     assert len(texts) > 1 and not any("hunter2" in text or "_TOKEN" in text for text in texts)
+
+
+def test_a_terminated_fork_does_not_wake_its_parents_event_loop():
+    report_of("""
+    import asyncio, multiprocessing, signal, time
+    def work(ready):
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        ready.set(), time.sleep(60)
+    async def main():
+        told, context = [], multiprocessing.get_context("fork")
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, told.append, "stop")
+        worker = context.Process(target=work, args=[ready := context.Event()])
+        worker.start(), ready.wait(), worker.terminate(), worker.join()
+        await asyncio.sleep(0.1)
+        assert (told, worker.exitcode) == ([], -signal.SIGTERM)
+    asyncio.run(main())
+    """)
+
+
+def test_a_fork_keeps_what_c_code_has_made_of_sigterm():
+    report_of("""
+    import ctypes, os, signal
+    ctypes.CDLL(None).signal(signal.SIGTERM, ctypes.c_void_p(signal.SIG_IGN))
+    if not (child := os.fork()):
+        signal.raise_signal(signal.SIGTERM), os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+    """)
+
+
+def test_sigterm_writes_nothing_into_the_files_of_a_daemon():
+    script = f"import os\nos.closerange(3, 4096)\nkept = [open('data', 'a') for _ in '12']\n{WAIT}"
+    with running(script) as job:
+        job.terminate()
+        assert (job.wait(60), os.path.getsize("data")) == (-signal.SIGTERM, 0)
+
+
+def test_a_write_to_a_closed_stderr_is_not_taken_for_sigterm():
+    script = "import ctypes, time; ctypes.CDLL(None).perror(b'warning'); time.sleep(0.5)"
+    with begin(script, prefix=["sh", "-c", 'exec "$@" 2>&-', "sh"]) as job:
+        assert job.wait(60) == 0
+
+
+def test_what_was_imported_just_before_an_exec_is_in_the_report():
+    with begin("import late, os; os.execvp('true', ['true'])") as job:
+        assert job.wait(60) == 0
+    assert "run-unfinished" not in codes(eventually(lambda r: "late" in modules(r.runtime)))
+
+
+def test_the_program_can_mock_open_and_pickle_what_we_wrap():
+    report_of("""
+    import os, pickle, signal, time
+    from unittest import mock
+    for function in os._exit, os.putenv, os.execv, signal.signal:
+        assert pickle.loads(pickle.dumps(function)) is function
+    with mock.patch("builtins.open") as opened:
+        import late
+        time.sleep(1.5)
+    assert not opened.called, opened.call_args_list
+    """)

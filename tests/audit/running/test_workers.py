@@ -20,6 +20,7 @@ if __name__ == "__main__":
 CHILD = "import os, subprocess, sys\nsubprocess.run({}, check=True)"
 COMMAND = "[sys.executable, '-c', 'import work; work.work()']"
 SHELL = "f'{sys.executable} -c \"import work; work.work()\"', shell=True"
+BY_NAME = "{**os.environ, 'PYTHONPATH': sys_path, 'PATH': os.path.dirname(sys.executable)}"
 
 
 @pytest.mark.parametrize(
@@ -29,14 +30,16 @@ SHELL = "f'{sys.executable} -c \"import work; work.work()\"', shell=True"
         CHILD.format(COMMAND),
         CHILD.format(SHELL),
         CHILD.format(COMMAND + ", env={'WANTED': os.environ['WANTED'], 'PYTHONPATH': sys_path}"),
+        CHILD.format("['python3', '-c', 'import work; work.work()'], env=" + BY_NAME),
+        "import os; os.environ['PYTHONPATH'] = sys_path" + MULTIPROCESSING.format("spawn"),
         # The end of the block sends the worker SIGTERM.
         "import multiprocessing, work\nwith multiprocessing.Pool(1) as p: p.map(work.work, [1])",
     ],
-    ids=["fork", "spawn", "forkserver", "subprocess", "shell", "own environment", "pool"],
+    ids="fork spawn forkserver subprocess shell own-environment by-name own-path pool".split(),  # noqa: SIM905
 )
 def test_a_setting_of_a_worker_is_a_difference(script):
     write({"work.py": WORK})
-    script = script.replace("sys_path", "os.environ['PYTHONPATH'].partition(':')[2]")
+    script = script.replace("sys_path", "os.environ['PYTHONPATH'].split(':', 1)[-1]")
     ring, tree = (report_of(script, WANTED=wanted) for wanted in ("Ring", "Tree"))
     [difference] = differences(ring, tree)
     assert difference.startswith("variable NCCL_ALGO, in the worker")
