@@ -38,6 +38,16 @@ def test_setting_tf32_once_leaves_nothing_and_taking_it_back_leaves_its_value(tm
 
 
 @needs_torch
+def test_the_first_value_counts_once_the_run_returns_to_it(tmp_path):
+    source = """
+    for precision in "high", "highest", "high":
+        torch.set_float32_matmul_precision(precision)
+    say()
+    """
+    assert said(tmp_path, source)[0]["torch matmul_precision"] == ["ieee"]
+
+
+@needs_torch
 def test_each_way_to_change_a_setting_is_heard(tmp_path):
     source = """
     def heard(source):
