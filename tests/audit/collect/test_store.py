@@ -26,7 +26,8 @@ def test_a_sound_store_has_no_finding():
     assert found() == ""
 
 
-def test_a_limit_on_file_sizes_is_named():
+def test_a_limit_on_file_sizes_is_named(monkeypatch):
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # The limit would cut such files short.
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1024, limits[1]))
     try:

@@ -71,7 +71,8 @@ def test_a_crash_of_nvrtc_is_an_error_and_the_next_compile_works():
     if tools().library.release < (13, 0):
         pytest.skip("no input is known to crash this NVRTC")
     code = """
-        import resource
+        import resource, sys
+        sys.dont_write_bytecode = True  # Python would leave files that are cut short.
         resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         try:
