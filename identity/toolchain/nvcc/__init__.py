@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 from collections.abc import Callable
+from itertools import takewhile
 from pathlib import Path
 
 from identity import forks, settings
@@ -14,7 +15,13 @@ from identity.files import FileHashes
 from identity.headers.manifest import Reader
 from identity.toolchain import confinement, discovery, programs, scratch
 from identity.toolchain.job import Analysis, Compiler, Job, Output
-from identity.toolchain.nvcc.commands import FLAG_VARIABLES, command_line, is_in_place, plan
+from identity.toolchain.nvcc.commands import (
+    FLAG_VARIABLES,
+    command_line,
+    is_in_place,
+    plan,
+    source_path,
+)
 from identity.toolchain.nvcc.host import Preprocessor, preprocessor
 from identity.toolchain.options import has
 
@@ -92,8 +99,26 @@ class Nvcc:
             # GCC then lists the files that it read, beside its output.
             command.append("-Xcompiler=-MD")
             output = self.programs.compile(job, command, self.environment, folder / "out")
+            if job.kind is Kind.FATBIN and os.fsencode(folder) in output.data:
+                output = self._repack(job, command, folder / "out", output)
             ptx = output.data if job.kind is Kind.PTX else _intermediate_ptx(folder)
             return output._replace(read=_prerequisites(folder), ptx=ptx)
+
+    def _repack(self, job: Job, command: list[str], out: Path, output: Output) -> Output:
+        """A fatbin with debug data names the file that nvcc was given, here a temporary copy.
+
+        No option of nvcc overrides that name, so fatbinary's step is repeated with the source's.
+        """
+        variables, steps, _ = plan(command, self.environment, job.directory)
+        for step in steps:
+            if " --ident=" in step:
+                # With --threads, a step ends by redirecting its output.
+                words = takewhile(lambda word: word != ">", shlex.split(step))
+                name = f"--ident={source_path(job)}"
+                packing = [name if word.startswith("--ident=") else word for word in words]
+                packed = self.programs.compile(job, packing, self.environment | variables, out)
+                return packed._replace(log=output.log)
+        return output
 
     def _start(self, job: Job) -> list[str]:
         """nvcc spells its own include folders from the path that it is run by.

@@ -34,7 +34,7 @@ def command_line(
     start: Sequence[str], job: Job, toolkit_roots: int, folder: Path, *, in_place: bool
 ) -> list[str]:
     """The command line. What it needs of the job's texts is written into `folder`."""
-    source = os.path.join(job.roots[0], job.name)
+    source = source_path(job)
     users = job.roots[1 : len(job.roots) - toolkit_roots]
     _refuse_shell_syntax([source, str(folder), *users, *job.headers], job.options)
     options = [*job.options, *(f"-I{root}" for root in users)]
@@ -76,12 +76,15 @@ def plan(command: list[str], environment: Mapping[str, str], directory: str = ""
     return Plan(dict(re.findall(r"^#\$ (\w+)=(.*)", output, re.MULTILINE)), steps, preprocessing)
 
 
+def source_path(job: Job) -> str:
+    """As the output is to name it, whether or not there is such a file."""
+    return os.path.join(job.roots[0], job.name)
+
+
 def is_in_place(job: Job) -> bool:
     """Whether the source is a file that nvcc can be given as it lies, as a user would give it."""
     try:
-        seen = (
-            None if job.headers else read_file(os.path.join(job.directory, job.roots[0], job.name))
-        )
+        seen = None if job.headers else read_file(os.path.join(job.directory, source_path(job)))
     except Unreadable:
         return False
     data = seen.data.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n") if seen else None

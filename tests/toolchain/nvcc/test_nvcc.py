@@ -16,6 +16,7 @@ from identity.toolchain.nvcc import analysis
 from tests.headers.support import codes, job_of, tools, write
 from tests.support import KERNEL, build, value
 
+FATBIN = b"\x50\xed\x55\xba"
 ANONYMOUS = "namespace { __device__ int g; }\n#define V g++"
 
 
@@ -39,7 +40,12 @@ def wrap(nvcc, monkeypatch, script):
 
 @pytest.mark.parametrize(
     ("kind", "options", "start"),
-    [("cubin", ["-G"], b"\x7fELF"), ("ptx", [], b"//"), ("fatbin", [], b"\x50\xed\x55\xba")],
+    [
+        ("cubin", ["-G"], b"\x7fELF"),
+        ("ptx", [], b"//"),
+        ("fatbin", [], FATBIN),
+        ("fatbin", ["-lineinfo", "-gencode=arch=compute_80,code=sm_80", "--threads=2"], FATBIN),
+    ],
 )
 def test_a_hit_is_what_a_fresh_compile_gives(kind, options, start, monkeypatch):
     arguments = {
