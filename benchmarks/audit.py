@@ -11,7 +11,10 @@ from benchmarks.running import REPO, table
 
 RUNS = 7
 COMMANDS = {
-    "start Python and list the devices": ["-c", "from identity import device; device.devices()"],
+    "start Python and list the devices": [
+        "-c",
+        "from identity.cuda.device import devices; devices()",
+    ],
     "`identity audit`": ["-m", "identity", "audit"],
 }
 
