@@ -232,10 +232,22 @@ def test_generated_code_with_line_directives_is_cached(line):
 
 
 def test_a_miss_in_an_empty_store_hashes_the_compiler_while_it_runs():
+    """Each waits for the other to begin, so the test fails if either must end first."""
     code = """
         import hashlib, threading
-        plain = hashlib.file_digest
-        hashlib.file_digest = lambda *a: print(threading.current_thread().name) or plain(*a)
+        from identity.toolchain.nvrtc import Nvrtc
+
+        def overlapping(work, begun, other):
+            def both(*arguments):
+                begun.set()
+                assert other.wait(30), f"{work.__name__} ran alone"
+                return work(*arguments)
+            return both
+
+        hashing, compiling = threading.Event(), threading.Event()
+        hashlib.file_digest = overlapping(hashlib.file_digest, hashing, compiling)
+        Nvrtc.compile = overlapping(Nvrtc.compile, compiling, hashing)
         assert build().key
+        print(hashing.is_set(), compiling.is_set())
     """
-    assert finish(start(code)).splitlines()[0] == "identity-analyser"
+    assert finish(start(code)) == "True True"
