@@ -79,8 +79,10 @@ def test_a_stuck_holder_is_waited_for_only_so_long(holder, monkeypatch):
 
 
 def test_a_file_system_without_locks_still_caches(monkeypatch):
-    def no_locks(*_):
-        raise OSError(errno.ENOLCK, "No locks available")
+    def no_locks(descriptor, command, *rest, plain=fcntl.fcntl):
+        if command == fcntl.F_OFD_SETLK:
+            raise OSError(errno.ENOLCK, "No locks available")
+        return plain(descriptor, command, *rest)
 
     monkeypatch.setattr(fcntl, "fcntl", no_locks)
     build()

@@ -215,15 +215,25 @@ def test_missing_keys_are_explained_and_a_key_given_as_text_is_not_printed(fleet
 
 
 def test_a_silent_server_costs_one_wait_and_is_tried_again_later(fleet, monkeypatch):
-    monkeypatch.setenv("IDENTITY_REMOTE_TIMEOUT", "2")
     asked = []
-    with server(lambda connection: asked.append(connection.recv(3))) as port:
+
+    def answer_only_the_first(connection):
+        asked.append(connection.recv(1 << 16)[:3])
+        if len(asked) == 1:
+            head = b"HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: 19\r\n\r\n"
+            connection.sendall(head + b"<ListBucketResult/>")
+
+    fleet.new_machine()
+    with server(answer_only_the_first) as port:
         fleet.use_s3(port)
+        # The first request makes the client, which can take seconds on a busy machine.
+        build("#define V 0")
+        monkeypatch.setattr(remote.current(), "_timeout", 2)
         warned("no answer within", count=3)
-        assert asked == [b"GET"]
+        assert asked == [b"GET"] * 2
         monkeypatch.setattr(remote.current()._reading, "_until", 0)
         build("#define V 4")
-        assert asked == [b"GET"] * 2
+        assert asked == [b"GET"] * 3
     assert maintenance.stats(store.current()).remote_errors == 2
 
 
