@@ -14,14 +14,24 @@ from identity.integrations import library_kernels
 from tests.support import let_files_settle
 
 
+@pytest.fixture
+def load(workdir):
+    """Maps a library for one test only, since a later audit of this process would report it."""
+    loaded = []
+    yield lambda name: loaded.append(ctypes.CDLL(str(workdir / name)))
+    for library in loaded:
+        ctypes.CDLL(None).dlclose(ctypes.c_void_p(library._handle))
+    assert str(workdir) not in Path("/proc/self/maps").read_text()
+
+
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-def test_a_kernel_belongs_to_the_one_library_that_names_it(workdir, store_dir, monkeypatch):
+def test_a_kernel_belongs_to_the_one_library_that_names_it(load, store_dir, monkeypatch):
     own, shared = "a_kernel_that_only_one_library_has", "a_kernel_that_two_libraries_have"
     for library, kernels in {"libone": [own, shared, "scale"], "libtwo": [shared]}.items():
         Path("k.cu").write_text("".join(f'extern "C" __global__ void {k}() {{}}' for k in kernels))
         command = ["nvcc", "-shared", "-Xcompiler=-fPIC", "k.cu", "-o", f"{library}.so.1"]
         subprocess.run(command, check=True)
-        ctypes.CDLL(f"{workdir}/{library}.so.1")
+        load(f"{library}.so.1")
     let_files_settle()
 
     symbols = [own, shared, "scale", "a_kernel_that_no_library_has_at_all"]
@@ -36,7 +46,7 @@ def test_a_kernel_belongs_to_the_one_library_that_names_it(workdir, store_dir, m
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 def test_a_kernel_that_is_compiled_at_run_time_belongs_to_the_library_with_its_source(
-    workdir, store_dir, monkeypatch
+    load, workdir, store_dir, monkeypatch
 ):
     Path("library.cpp").write_text("""
     __attribute__((section(".nv_fatbin"))) char code[] = "device code";
@@ -47,7 +57,7 @@ def test_a_kernel_that_is_compiled_at_run_time_belongs_to_the_library_with_its_s
     torch, cudnn = "libtorch_cuda", "libcudnn_engines_runtime_compiled"
     shutil.copy(f"{torch}.so", f"{cudnn}.so")
     for name in torch, cudnn:
-        ctypes.CDLL(f"{workdir}/{name}.so")
+        load(f"{name}.so")
     ours = [file for file in libraries.mapped() if file.path.startswith(str(workdir))]
     monkeypatch.setattr(libraries, "mapped", lambda: ours)
     expected = {
