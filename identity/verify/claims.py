@@ -1,5 +1,7 @@
 """Whether the outputs of some runs bear a claim out. No I/O."""
 
+import os
+import traceback
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +15,8 @@ REPEATS = 16
 # The bytes that outputs are filled with, in turn: NaN in every float type, then a finite number.
 # An element that the code leaves alone cannot be right, or the same, under both.
 POISONS = (0xFF, 0x5A)
+
+_LONGEST_EVIDENCE = 400
 
 Outputs = Sequence[HostArray]
 
@@ -47,11 +51,11 @@ def within_bound(runs: Iterable[Outputs], expected: Outputs, bound: Bound) -> Ju
             got, want = output.values, reference.values
             error, allowed = _errors(got, want, bound)
             if (outside := (error > allowed) | np.isinf(error)).any():
-                worst = _place(np.where(outside, error, -1))
+                worst = place_of_largest(np.where(outside, error, -1))
                 return Judgement(
                     Outcome.FAIL,
                     f"output {number} has {outside.sum()} of {got.size} values outside {stated}; "
-                    f"at {list(worst)} it is {_shown(output, worst)}, the reference {want[worst]}",
+                    f"at {list(worst)} it is {shown(output, worst)}, the reference {want[worst]}",
                 )
             largest = max(largest, error.max(initial=0))
     evidence = f"{_size(expected)} values within {stated}; largest error {largest:.3g}"
@@ -65,12 +69,19 @@ def differing(first: Outputs, second: Outputs) -> str | None:
         return f"the outputs were {kinds[0]}, then {kinds[1]}"
     for number, (a, b) in enumerate(zip(first, second, strict=True)):
         if (unequal := a.bits != b.bits).any():
-            at = _place(unequal)
+            at = place_of_largest(unequal)
             return (
                 f"{unequal.sum()} of {unequal.size} values of output {number}; "
-                f"at {list(at)}, {_shown(a, at)} and {_shown(b, at)}"
+                f"at {list(at)}, {shown(a, at)} and {shown(b, at)}"
             )
     return None
+
+
+def described(error: Exception) -> str:
+    """Short, and without the traceback's folders, since it goes into git."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    place = f"{os.path.basename(frame.filename)}:{frame.lineno}"
+    return f"{type(error).__name__} at {place}: {' '.join(str(error).split())}"[:_LONGEST_EVIDENCE]
 
 
 def _errors(got: NDArray[Any], want: NDArray[Any], bound: Bound) -> tuple[NDArray[Any], Any]:
@@ -86,11 +97,11 @@ def _errors(got: NDArray[Any], want: NDArray[Any], bound: Bound) -> tuple[NDArra
     return np.where(same, 0, np.where(np.isnan(error), np.inf, error)), allowed
 
 
-def _place(scores: NDArray[Any]) -> tuple[int, ...]:
+def place_of_largest(scores: NDArray[Any]) -> tuple[int, ...]:
     return tuple(map(int, np.unravel_index(scores.argmax(), scores.shape)))
 
 
-def _shown(array: HostArray, at: tuple[int, ...]) -> str:
+def shown(array: HostArray, at: tuple[int, ...]) -> str:
     raw = array.stored[at].tobytes()
     poisoned = any(raw == bytes([poison]) * len(raw) for poison in POISONS)
     return f"{array.values[at]} (the poison: never written?)" if poisoned else f"{array.values[at]}"

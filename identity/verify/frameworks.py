@@ -1,14 +1,48 @@
 """What differs between code that takes plain device arrays, PyTorch tensors or CuPy arrays."""
 
 import contextlib
+import copy
+import ctypes
+import math
 from collections.abc import Callable, Sequence
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from identity import graph
+from identity.cuda import buffers, contexts
 from identity.cuda.buffers import DeviceArray
 from identity.cuda.streams import Stream
+from identity.errors import DriverError
 from identity.verify.probes import HostArray
+
+
+class Memory(NamedTuple):
+    """Reads and writes the memory that arrays lie in, by address."""
+
+    wait: Callable[[], object]
+    upload: Callable[[int, Any], object]
+    download: Callable[[int, Any], object]
+    fill: Callable[[int, int, int], object]
+
+
+DEVICE = Memory(contexts.wait, buffers.upload, buffers.download, buffers.fill)
+HOST = Memory(
+    wait=lambda: None,
+    upload=lambda address, array: ctypes.memmove(address, array.ctypes.data, array.nbytes),
+    download=lambda address, into: ctypes.memmove(into.ctypes.data, address, into.nbytes),
+    fill=ctypes.memset,
+)
+
+
+def _view(array: Any, shape: Sequence[int]) -> Any:
+    return array.reshape(-1)[: math.prod(shape)].reshape(shape)
+
+
+def _plain_view(array: DeviceArray, shape: Sequence[int]) -> DeviceArray:
+    # The copy does not own the memory, which is freed with the original.
+    view = copy.copy(array)
+    view.shape, view.nbytes = tuple(shape), math.prod(shape) * array.dtype.itemsize
+    return view
 
 
 class Framework(NamedTuple):
@@ -19,6 +53,8 @@ class Framework(NamedTuple):
     address: Callable[[Any], int]
     dense: Callable[[Any], Any]  # the array's values in C order; None if it is no device array
     to_numpy: Callable[[Any], Any]  # for what a reference returns that is no device array
+    view: Callable[[Any, Sequence[int]], Any] = _view  # the start of an array, in another shape
+    memory: Memory = DEVICE
 
 
 def plain() -> Framework:
@@ -31,6 +67,7 @@ def plain() -> Framework:
         address=lambda array: array.address,
         dense=lambda _: None,
         to_numpy=lambda value: value,
+        view=_plain_view,
     )
 
 
@@ -59,6 +96,35 @@ def pytorch() -> Framework:
         dense=dense,
         to_numpy=to_numpy,
     )
+
+
+def pytorch_on_cpu() -> Framework:
+    import torch
+
+    def capture() -> NoReturn:
+        raise DriverError("capturing needs a GPU, and the NVIDIA driver finds none")
+
+    def dense(value: Any) -> Any:
+        on_cpu = isinstance(value, torch.Tensor) and value.is_cpu
+        return value.detach().resolve_neg().contiguous() if on_cpu else None
+
+    return Framework(
+        stream=None,
+        current=contextlib.nullcontext,
+        capture=capture,
+        empty=lambda shape, dtype: torch.empty(shape, dtype=getattr(torch, dtype), device="cpu"),
+        address=lambda tensor: tensor.data_ptr(),
+        dense=dense,
+        to_numpy=lambda value: value,
+        memory=HOST,
+    )
+
+
+def pytorch_cpu_build() -> str:
+    """What picks the code that runs on CPU tensors, as a driver does on a GPU."""
+    import torch
+
+    return f"PyTorch {torch.__version__} ({torch.backends.cpu.get_cpu_capability()})"
 
 
 def cupy() -> Framework:

@@ -11,8 +11,9 @@ from identity.cuda import contexts, device
 from identity.cuda.images import Dim
 from identity.errors import DriverError, InputError
 from identity.policies.ledger import file as ledger_file
-from identity.policies.ledger.entries import Claim, Ledger, claims_of
+from identity.policies.ledger.entries import DEFAULT_CLAIMS, Claim, Ledger, claims_of
 from identity.runtime.kernels import Kernel
+from identity.verify.batch import layout
 from identity.verify.frameworks import FRAMEWORKS
 from identity.verify.probes import DTYPES, Probes, dtype_name
 from identity.verify.trial import Plan, Trial
@@ -35,7 +36,7 @@ def check(
     rtol: Tolerance = None,
     atol: Tolerance = None,
     dtypes: Iterable[object] | None = None,
-    claims: Iterable[str] = tuple(Claim),
+    claims: Iterable[str] = DEFAULT_CLAIMS,
     arrays: str | None = None,
     grid: Dim | None = None,
     block: Dim | None = None,
@@ -45,6 +46,7 @@ def check(
     name: str | None = None,
     ledger: str | os.PathLike[str] | None = None,
     force: bool = False,
+    batched: int | Iterable[int] | Mapping[int, int] | None = None,
 ) -> Verdict:
     """Check each claim in each dtype. An exception from the code is a fail, and is not raised.
 
@@ -56,17 +58,22 @@ def check(
         reference_probes: Makes the reference's arguments instead, from an equally seeded Probe.
         rtol, atol: The bound: a number, or a dict with one for each dtype.
         dtypes: By default the keys of `code`, or else float32.
-        claims: Some of "bit-stable", "within-bound" and "graph-replay".
+        claims: Some of "bit-stable", "within-bound" and "graph-replay", which are the default,
+            and "batch-invariant".
         arrays: What `code` and `reference` take: "torch", "cupy", or "plain" for bare device
             arrays and NumPy. A kernel defaults to "plain"; a plain callable also gets `stream=`.
         grid, block, cluster, shared_memory: How to launch a kernel.
         name: What the ledger calls the code; by default its own name.
         ledger: The file in which results are kept, and from which earlier passes are taken.
         force: Check even what has passed before.
+        batched: For "batch-invariant", the positions of the arguments that have a row for each
+            member of the batch, or that count the rows. A dict gives each one's dimension. By
+            default the batch is dimension 0 of the first input, and the rest is inferred.
 
     Raises:
         InputError: An argument is wrong, or the ledger is damaged or cannot be written.
-        DriverError: There is no GPU.
+        DriverError: There is no GPU. Only "batch-invariant" with arrays="torch" needs none, and
+            is then checked on CPU tensors.
         PolicyError: A policy in force refuses the code.
     """
     wanted, plans = claims_of(claims), []
@@ -75,6 +82,9 @@ def check(
         raise InputError("probes is a function, as in lambda probe: [probe.normal(1024)]")
     if reference is None and any(given is not None for given in (reference_probes, rtol, atol)):
         raise InputError("rtol, atol and reference_probes need a reference")
+    if batched is not None and Claim.BATCH_INVARIANT not in wanted:
+        raise InputError('batched is for a claim that is not asked for: add "batch-invariant"')
+    named = None if batched is None else layout.parse(batched)
     for dtype in _dtypes(code, dtypes):
         chosen = _for(dtype, code, "code")
         plans.append(
@@ -90,17 +100,19 @@ def check(
                 reference_probes=reference_probes or probes,
                 rtol=_tolerance(dtype, _RTOL if rtol is None else rtol, "rtol"),
                 atol=_tolerance(dtype, _ATOL if atol is None else atol, "atol"),
+                batched=named,
             )
         )
     known = Ledger() if ledger is None else ledger_file.read(ledger)
     if force:
         known = Ledger()
-    if not device.devices():
-        raise DriverError("verifying needs a GPU, and the NVIDIA driver finds none")
-    contexts.enter()
+    if on_cpu := not device.devices():
+        _require_no_need_of_a_gpu(wanted, plans)
+    else:
+        contexts.enter()
     results: list[Result] = []
     for plan in plans:
-        trial = Trial(plan, identified=ledger is not None)
+        trial = Trial(plan, identified=ledger is not None, on_cpu=on_cpu)
         for claim in wanted:
             result, entry = trial.check(claim, known)
             results.append(result)
@@ -108,6 +120,17 @@ def check(
             if ledger is not None and entry and known.is_news(entry):
                 ledger_file.update(ledger, operator.methodcaller("merged", [entry]))
     return Verdict(", ".join(dict.fromkeys(plan.name for plan in plans)), tuple(results))
+
+
+def _require_no_need_of_a_gpu(wanted: Sequence[Claim], plans: Sequence[Plan]) -> None:
+    message = "verifying needs a GPU, and the NVIDIA driver finds none"
+    if Claim.BATCH_INVARIANT not in wanted:
+        raise DriverError(message)
+    if len(wanted) > 1 or any(p.arrays != "torch" or isinstance(p.code, Kernel) for p in plans):
+        raise DriverError(
+            f'{message}; only claims=["batch-invariant"] of a callable with arrays="torch" '
+            "can be checked on the CPU"
+        )
 
 
 def _dtypes(code: object, given: Any) -> list[str]:

@@ -1,4 +1,4 @@
-"""The `verify_kernel` fixture. Every pytest run imports this, so all else waits for its use."""
+"""The fixtures that verify. Every pytest run imports this, so all else waits for their use."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -19,10 +19,21 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def verify_kernel(request: pytest.FixtureRequest) -> "Callable[..., Verdict]":
     """identity.verify.check with the project's ledger. Fails the test unless the code passes."""
     from identity.cuda import device
-    from identity.policies.ledger import file as ledger_file
 
     if not device.devices():
         pytest.skip("needs a CUDA device")
+    return _verifier(request)
+
+
+@pytest.fixture
+def verify_batch_invariance(request: pytest.FixtureRequest) -> "Callable[..., Verdict]":
+    """verify_kernel for a PyTorch callable's batch invariance. Without a GPU it uses the CPU."""
+    # This is a fixture of its own, since verify_kernel must skip before a test loads its kernel.
+    return _verifier(request, claims=["batch-invariant"], arrays="torch")
+
+
+def _verifier(request: pytest.FixtureRequest, **preset: object) -> "Callable[..., Verdict]":
+    from identity.policies.ledger import file as ledger_file
     from identity.verify.harness import check
 
     config = request.config
@@ -31,6 +42,7 @@ def verify_kernel(request: pytest.FixtureRequest) -> "Callable[..., Verdict]":
         # The path is made absolute, because tests change the working directory.
         "ledger": config.invocation_params.dir / ledger,
         "force": config.getoption("--identity-force"),
+        **preset,
     }
 
     def verify(code: Any, probes: Any, **keywords: Any) -> "Verdict":

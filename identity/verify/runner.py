@@ -1,11 +1,10 @@
 """Running code on the device, from a known state, and reading back what it made."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from identity.cuda import buffers, contexts
 from identity.errors import InputError
 from identity.graph import LaunchSet
 from identity.verify.claims import POISONS, Outputs
@@ -36,7 +35,26 @@ class Runner:
         with self._framework.current():
             self._reset(arguments or self._arguments, poison)
             self._poison_freed(poison)
-            return self._outputs(self._code(*self._given))
+            return self._outputs(self._code(*self._given), self._arguments, self._given)
+
+    def run_smaller(self, poison: int, arguments: Arguments, padding: Arguments) -> Outputs:
+        """Run with other numbers, and with arrays that may be smaller than the first ones.
+
+        Each array is the start of its full-sized allocation, and `padding` fills the rest. So a
+        launch whose grid does not shrink stays within our memory, and finds valid values there.
+        """
+        framework = self._framework
+        with framework.current():
+            self._reset(padding, poison)
+            views = [
+                framework.view(given, a.stored.shape) if isinstance(a, HostArray) else a
+                for a, given in zip(arguments, self._given, strict=True)
+            ]
+            for host, view in _arrays(arguments, views):
+                if host.use is not Use.OUTPUT:
+                    framework.memory.upload(framework.address(view), host.stored)
+            self._poison_freed(poison)
+            return self._outputs(self._code(*views), arguments, views)
 
     def capture(self) -> LaunchSet:
         if self._graph is None:
@@ -53,19 +71,16 @@ class Runner:
         with self._framework.current():
             self._reset(arguments, poison)
             self._graph.replay()
-            return self._outputs(self._captured)
-
-    def _arrays(self, arguments: Arguments) -> Iterator[tuple[HostArray, Any]]:
-        pairs = zip(arguments, self._given, strict=True)
-        return ((host, given) for host, given in pairs if isinstance(host, HostArray))
+            return self._outputs(self._captured, self._arguments, self._given)
 
     def _reset(self, arguments: Arguments, poison: int) -> None:
-        contexts.wait()
-        for host, given in self._arrays(arguments):
+        memory = self._framework.memory
+        memory.wait()
+        for host, given in _arrays(arguments, self._given):
             if host.use is Use.OUTPUT:
-                buffers.fill(self._framework.address(given), poison, host.stored.nbytes)
+                memory.fill(self._framework.address(given), poison, host.stored.nbytes)
             else:
-                buffers.upload(self._framework.address(given), host.stored)
+                memory.upload(self._framework.address(given), host.stored)
 
     def _poison_freed(self, poison: int) -> None:
         """A caching allocator gives the code its last result's block again, answer and all.
@@ -76,13 +91,14 @@ class Runner:
         for address, size in self._freed:
             for _ in range(max(1, min(_MOST_BLOCKS, _MOST_BYTES // size))):
                 held.append(self._framework.empty((size,), "uint8"))
-                buffers.fill(start := self._framework.address(held[-1]), poison, size)
+                start = self._framework.address(held[-1])
+                self._framework.memory.fill(start, poison, size)
                 if start == address:
                     break
 
-    def _outputs(self, returned: Any) -> Outputs:
+    def _outputs(self, returned: Any, arguments: Arguments, passed: Sequence[Any]) -> Outputs:
         framework = self._framework
-        declared = [pair for pair in self._arrays(self._arguments) if pair[0].use is not Use.INPUT]
+        declared = [pair for pair in _arrays(arguments, passed) if pair[0].use is not Use.INPUT]
         outputs = [_read(framework, given, host.dtype) for host, given in declared]
         self._freed = []
         for value in _flatten(returned):
@@ -112,7 +128,7 @@ def evaluate(
         if not on_device:
             return values
         array = framework.empty(values.shape, values.dtype.name)
-        buffers.upload(framework.address(array), values)
+        framework.memory.upload(framework.address(array), values)
         return array
 
     def read(value: Any) -> HostArray:
@@ -122,7 +138,7 @@ def evaluate(
         return HostArray.rounded(values, dtype_name(values.dtype))
 
     with framework.current():
-        contexts.wait()
+        framework.memory.wait()
         inputs = [
             widened(a) if isinstance(a, HostArray) else a
             for a in arguments
@@ -134,10 +150,15 @@ def evaluate(
     return expected
 
 
+def _arrays(arguments: Arguments, passed: Sequence[Any]) -> Iterator[tuple[HostArray, Any]]:
+    pairs = zip(arguments, passed, strict=True)
+    return ((host, given) for host, given in pairs if isinstance(host, HostArray))
+
+
 def _read(framework: Framework, array: Any, dtype: str) -> HostArray:
     host = HostArray.zeros(tuple(array.shape), dtype)
-    contexts.wait()
-    buffers.download(framework.address(array), host.stored)
+    framework.memory.wait()
+    framework.memory.download(framework.address(array), host.stored)
     return host
 
 

@@ -1,19 +1,18 @@
 """The claims about one piece of code in one dtype: their keys, and the runs that check them."""
 
 import logging
-import os
-import traceback
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from identity.artifacts import ArtifactIdentity
-from identity.cuda import contexts, device
+from identity.cuda import device
 from identity.errors import DriverError, InputError, PolicyError
 from identity.graph.launches import LaunchSet, Other
 from identity.libraries import Binary
 from identity.policies.ledger.entries import (
+    CPU,
     PROTOCOL,
     Bound,
     Claim,
@@ -21,19 +20,27 @@ from identity.policies.ledger.entries import (
     Key,
     Ledger,
     Outcome,
+    Platform,
     platform,
 )
 from identity.runtime.kernels import Kernel
 from identity.verify import claims
-from identity.verify.claims import POISONS, REPEATS, Judgement, Outputs
-from identity.verify.frameworks import FRAMEWORKS, Framework
+from identity.verify.batch import invariance, layout
+from identity.verify.batch.batches import Batches
+from identity.verify.claims import POISONS, REPEATS, Judgement, Outputs, described
+from identity.verify.frameworks import (
+    DEVICE,
+    FRAMEWORKS,
+    HOST,
+    Framework,
+    pytorch_cpu_build,
+    pytorch_on_cpu,
+)
 from identity.verify.probes import Arguments, HostArray, Probes, Use, digest_of, draw
 from identity.verify.runner import Runner, evaluate
 from identity.verify.verdict import Result
 
 log = logging.getLogger("identity.verify")
-
-_LONGEST_EVIDENCE = 400
 
 
 class Plan(NamedTuple):
@@ -48,6 +55,7 @@ class Plan(NamedTuple):
     reference_probes: Probes
     rtol: float
     atol: float
+    batched: Mapping[int, int] | None = None  # each argument's position, and its batch dimension
 
 
 class Subject(NamedTuple):
@@ -59,16 +67,17 @@ class Subject(NamedTuple):
 
 
 class Trial:
-    def __init__(self, plan: Plan, *, identified: bool) -> None:
+    def __init__(self, plan: Plan, *, identified: bool, on_cpu: bool = False) -> None:
         """Unless `identified`, claims get no key, which spares the runs that tell code apart."""
-        self._plan, self._identified = plan, identified
+        self._plan, self._identified, self._on_cpu = plan, identified, on_cpu
+        self._wait = (HOST if on_cpu else DEVICE).wait
         self._crash: Exception | None = None  # what the runs that identify the code raised
 
     def check(self, claim: Claim, known: Ledger) -> tuple[Result, Entry | None]:
         """The result, and its entry unless it was skipped or says nothing about the code."""
         result = partial(Result, self._plan.dtype, claim)
         try:
-            contexts.wait()
+            self._wait()
         except DriverError as error:
             evidence = f"the context had crashed before this claim ({error})"
             return result(Outcome.FAIL, evidence), None
@@ -77,10 +86,17 @@ class Trial:
         except PolicyError:
             raise
         except Exception as error:
-            return result(Outcome.FAIL, f"setting up raised {_described(error)}"), None
+            return result(Outcome.FAIL, f"setting up raised {described(error)}"), None
+        if claim is Claim.BATCH_INVARIANT and self._plan.batched:
+            layout.validate(self._plan.batched, self._arguments)
         if key and (entry := known.earlier_pass(key, self._subject.output)):
             return result(entry.outcome, entry.evidence, skipped=True), None
-        judgement = self._judge(claim, runner)
+        where = "on the CPU, " if self._on_cpu else ""
+        try:
+            outcome, evidence = self._judge(claim, runner)
+        except layout.NoVerdictError as error:
+            return result(Outcome.FAIL, f"{where}nothing was shown: {error}"), None
+        judgement = Judgement(outcome, where + evidence)
         now = datetime.now(UTC).isoformat(timespec="seconds")
         entry = Entry(key, *judgement, now, self._subject.output) if key else None
         return result(*judgement), entry
@@ -90,11 +106,11 @@ class Trial:
             if self._crash:
                 raise self._crash
             judgement = self._run(claim, runner)
-            contexts.wait()
-        except PolicyError:
+            self._wait()
+        except (PolicyError, layout.NoVerdictError):
             raise
         except Exception as error:
-            return Judgement(Outcome.FAIL, f"raised {_described(error)}")
+            return Judgement(Outcome.FAIL, f"raised {described(error)}")
         return judgement
 
     def _run(self, claim: Claim, runner: Runner) -> Judgement:
@@ -108,15 +124,24 @@ class Trial:
             case Claim.GRAPH_REPLAY:
                 replayed = runner.replay(POISONS[0], self._changed)
                 return claims.replay_matches(runner.run(POISONS[1], self._changed), replayed)
+            case Claim.BATCH_INVARIANT:
+                batches = Batches(runner.run_smaller, self._arguments, self._others)
+                is_kernel = isinstance(self._plan.code, Kernel)
+                return invariance.judge(batches, self._plan.batched, sees_shapes=not is_kernel)
 
     def _key(self, claim: Claim) -> Key | None:
         plan = self._plan
         bound = self._bound if claim is Claim.WITHIN_BOUND else None
         probes = self._arguments + (self._changed if claim is Claim.GRAPH_REPLAY else ())
+        if claim is Claim.BATCH_INVARIANT:
+            probes += (*self._others, plan.batched and sorted(plan.batched.items()))
         if not self._identified:
             return None
         # We ask first, because running the code can crash the context.
-        here = platform(device.current_ordinal())
+        if self._on_cpu:
+            here = Platform(CPU, pytorch_cpu_build(), libcuda=None)
+        else:
+            here = platform(device.current_ordinal())
         what = plan.name, plan.dtype, claim, self._subject.code, self._subject.kernels, plan.launch
         return Key(*what, digest_of(probes), bound, here, PROTOCOL)
 
@@ -133,6 +158,8 @@ class Trial:
 
     @cached_property
     def _subject(self) -> Subject:
+        if self._on_cpu:  # Nothing is launched there, so the code has no identity.
+            return Subject()
         code, output = self._plan.code, self._output()
         if isinstance(code, Kernel):
             digest = code.module.artifact.digest
@@ -145,12 +172,12 @@ class Trial:
             raise
         except Exception as error:
             # Code that cannot be captured has no identity, but it may still be right.
-            log.info("%s is never skipped: capturing raised %s", self._plan.name, _described(error))
+            log.info("%s is never skipped: capturing raised %s", self._plan.name, described(error))
             return Subject()
 
     @cached_property
     def _framework(self) -> Framework:
-        return FRAMEWORKS[self._plan.arrays]()
+        return pytorch_on_cpu() if self._on_cpu else FRAMEWORKS[self._plan.arrays]()
 
     @cached_property
     def _runner(self) -> Runner:
@@ -170,6 +197,14 @@ class Trial:
         return changed(
             self._arguments, draw(self._plan.probes, self._plan.dtype, self._plan.seed + 1)
         )
+
+    @cached_property
+    def _others(self) -> Arguments:
+        """Other rows for a batch: those of another seed if they fit, or else its own."""
+        try:
+            return self._changed
+        except InputError:
+            return self._arguments
 
     @cached_property
     def _expected(self) -> Outputs:
@@ -213,10 +248,3 @@ def changed(first: Arguments, second: Arguments) -> Arguments:
     if has_inputs and digest_of(mixed) == digest_of(first):
         raise InputError("the probes give the same inputs for another seed; draw from probe.rng")
     return mixed
-
-
-def _described(error: Exception) -> str:
-    """Short, and without the traceback's folders, since it goes into git."""
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    place = f"{os.path.basename(frame.filename)}:{frame.lineno}"
-    return f"{type(error).__name__} at {place}: {' '.join(str(error).split())}"[:_LONGEST_EVIDENCE]

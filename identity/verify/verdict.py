@@ -6,6 +6,8 @@ from identity.errors import VerificationError
 from identity.policies.ledger.entries import Claim, Outcome
 from identity.records import record
 
+_CLAIM_WIDTH = 12
+
 
 @record("identity.verification-result")
 class Result:
@@ -16,8 +18,11 @@ class Result:
     skipped: bool = False  # the ledger had this pass already
 
     def __str__(self) -> str:
+        return self._line(_CLAIM_WIDTH)
+
+    def _line(self, width: int) -> str:
         source = " (from the ledger)" if self.skipped else ""
-        return f"{self.dtype:8}  {self.claim:12}  {self.outcome:4}  {self.evidence}{source}"
+        return f"{self.dtype:8}  {self.claim:{width}}  {self.outcome:4}  {self.evidence}{source}"
 
 
 @record("identity.verdict")
@@ -36,7 +41,8 @@ class Verdict:
 
     def __str__(self) -> str:
         title = f"{self.name} {'passed' if self else 'did not pass'} verification"
-        return "\n  ".join(map(str, (title, *self.results)))
+        width = max([_CLAIM_WIDTH, *(len(result.claim) for result in self.results)])
+        return "\n  ".join([title, *(result._line(width) for result in self.results)])
 
     def require(self) -> "Verdict":
         """Raises VerificationError, with the evidence, unless the verdict is true."""

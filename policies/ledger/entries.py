@@ -20,6 +20,14 @@ class Claim(enum.StrEnum):
     BIT_STABLE = "bit-stable"
     WITHIN_BOUND = "within-bound"
     GRAPH_REPLAY = "graph-replay"
+    BATCH_INVARIANT = "batch-invariant"
+
+
+# Batch invariance is checked and required only on request, since not all code has a batch.
+DEFAULT_CLAIMS = (Claim.BIT_STABLE, Claim.WITHIN_BOUND, Claim.GRAPH_REPLAY)
+
+# This stands for the device in a result that was found on CPU tensors. No GPU has this name.
+CPU = "CPU"
 
 
 def claims_of(names: Iterable[str]) -> tuple[Claim, ...]:
@@ -117,8 +125,11 @@ class Ledger:
     def earlier_pass(self, key: Key, output: str | None) -> Entry | None:
         """The pass that makes checking this claim again needless.
 
-        A claim that has both failed and passed may depend on luck, so it is always due.
+        A claim that has both failed and passed may depend on luck, so it is always due. So is
+        batch invariance: the key and the output show only what the code does with the whole batch.
         """
+        if key.claim == Claim.BATCH_INVARIANT:
+            return None
         if None in (key.code, key.platform.libcuda, output):
             return None
         history = self._history(key)
@@ -144,7 +155,8 @@ class Ledger:
     ) -> str | None:
         """Why an artifact, or one kernel of it, does not count as verified; None if it does.
 
-        Each claim needs a pass and no standing failure, on `platform`, or on any if that is None.
+        Each claim needs a pass and no standing failure, on `platform`, or on any GPU if that is
+        None.
         """
         if platform and platform.libcuda is None:
             return "the driver's library cannot be identified, so no result applies to it"
@@ -152,6 +164,7 @@ class Ledger:
             entry
             for entry in self.entries
             if entry.key.protocol == PROTOCOL
+            and entry.key.platform.device != CPU
             and platform in (None, entry.key.platform)
             and any(
                 code in (artifact, former_digest) and kernel in (None, name)

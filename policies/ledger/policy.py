@@ -7,7 +7,7 @@ import attrs
 from identity.artifacts import ArtifactIdentity
 from identity.cuda import device
 from identity.policies.ledger import file as ledger_file
-from identity.policies.ledger.entries import Claim, claims_of, platform
+from identity.policies.ledger.entries import DEFAULT_CLAIMS, claims_of, platform
 from identity.policies.routes import Candidate
 from identity.records import incidental, record
 
@@ -20,7 +20,7 @@ class Verified:
     """
 
     ledger: str | os.PathLike[str] = incidental(default=attrs.Factory(ledger_file.find))
-    claims: tuple[str, ...] = tuple(Claim)
+    claims: tuple[str, ...] = DEFAULT_CLAIMS
     revision: int = 1
 
     def __attrs_post_init__(self) -> None:

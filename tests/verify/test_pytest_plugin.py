@@ -47,6 +47,23 @@ def test_without_a_gpu_the_fixture_skips(workdir):
     assert not (workdir / ledger_file.NAME).exists()
 
 
+def test_without_a_gpu_batch_invariance_is_checked_on_the_cpu(workdir):
+    pytest.importorskip("torch")
+    suite = """
+def test_rows(verify_batch_invariance):
+    verify_batch_invariance(lambda x: 2 * x, lambda probe: probe.normal(8, 4))
+
+def test_centred(verify_batch_invariance):
+    verify_batch_invariance(lambda x: x - x.mean(0), lambda probe: probe.normal(8, 4))
+"""
+    write({"test_batches.py": suite})
+    output = run_pytest(CUDA_VISIBLE_DEVICES="")
+    assert "1 failed, 1 passed" in output
+    assert "row 0 depends on the batch's size" in output
+    found = [(e.key.name, e.outcome) for e in ledger_file.read(ledger_file.NAME).entries]
+    assert found == [("test_centred", "fail"), ("test_rows", "pass")]
+
+
 @pytest.mark.gpu
 def test_the_fixture_fails_a_wrong_kernel_and_keeps_the_projects_ledger(workdir):
     write({"test_scale.py": SUITE})

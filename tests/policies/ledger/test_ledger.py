@@ -12,6 +12,7 @@ from identity.errors import InputError
 from identity.policies import Candidate, Verified
 from identity.policies.ledger import file as ledger_file
 from identity.policies.ledger.entries import (
+    CPU,
     PROTOCOL,
     Bound,
     Claim,
@@ -259,6 +260,25 @@ def test_the_policy_takes_known_claims_and_lets_libraries_through():
     assert Verified().refusal(Candidate("capture", "gemm", None)) is None
     with pytest.raises(InputError, match="one or more of"):
         Verified(claims=[])
+
+
+def test_batch_invariance_is_required_only_on_request():
+    assert Verified().claims == ("bit-stable", "within-bound", "graph-replay")
+    asked = Verified(claims=["batch-invariant"]).claims
+    assert "no pass of batch-invariant" in Ledger((entry(),)).objection("abc", asked, HERE)
+    assert Ledger((entry(claim=Claim.BATCH_INVARIANT),)).objection("abc", asked, HERE) is None
+
+
+def test_a_pass_of_batch_invariance_is_never_skipped():
+    passed = entry(claim=Claim.BATCH_INVARIANT)
+    assert Ledger((passed,)).earlier_pass(passed.key, passed.output) is None
+
+
+@pytest.mark.parametrize("platform", [HERE, None])
+def test_a_result_from_the_cpu_never_counts_for_a_gpu(platform):
+    cpu, claims = Platform(CPU, "PyTorch", None), [Claim.WITHIN_BOUND]
+    assert "has no pass" in Ledger((entry(platform=cpu),)).objection("abc", claims, platform)
+    assert Ledger((entry(), entry("fail", platform=cpu))).objection("abc", claims, platform) is None
 
 
 def test_the_command_shows_what_stands_as_text(workdir):
