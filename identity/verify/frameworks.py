@@ -5,6 +5,7 @@ import copy
 import ctypes
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib import import_module
 from typing import Any, NamedTuple, NoReturn
 
@@ -12,7 +13,7 @@ from identity import graph
 from identity.cuda import buffers, contexts
 from identity.cuda.buffers import DeviceArray
 from identity.cuda.streams import Stream
-from identity.errors import DriverError
+from identity.errors import InputError
 from identity.verify.probes import HostArray
 
 
@@ -71,16 +72,25 @@ def plain() -> Framework:
     )
 
 
+def _empty_tensor(device: str, shape: Sequence[int], dtype: str) -> Any:
+    import torch
+
+    return torch.empty(shape, dtype=getattr(torch, dtype), device=device)
+
+
+def _dense_tensor(device: str, value: Any) -> Any:
+    import torch
+
+    there = isinstance(value, torch.Tensor) and value.device.type == device
+    return value.detach().resolve_neg().contiguous() if there else None
+
+
 def pytorch() -> Framework:
     import torch
 
     from identity.graph.torch import capture
 
     stream = torch.cuda.Stream()
-
-    def dense(value: Any) -> Any:
-        on_device = isinstance(value, torch.Tensor) and value.is_cuda
-        return value.detach().resolve_neg().contiguous() if on_device else None
 
     def to_numpy(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
@@ -91,30 +101,24 @@ def pytorch() -> Framework:
         stream,
         current=lambda: torch.cuda.stream(stream),
         capture=lambda: capture(stream=stream),
-        empty=lambda shape, dtype: torch.empty(shape, dtype=getattr(torch, dtype), device="cuda"),
+        empty=partial(_empty_tensor, "cuda"),
         address=lambda tensor: tensor.data_ptr(),
-        dense=dense,
+        dense=partial(_dense_tensor, "cuda"),
         to_numpy=to_numpy,
     )
 
 
 def pytorch_on_cpu() -> Framework:
-    import torch
-
     def capture() -> NoReturn:
-        raise DriverError("capturing needs a GPU, and the NVIDIA driver finds none")
-
-    def dense(value: Any) -> Any:
-        on_cpu = isinstance(value, torch.Tensor) and value.is_cpu
-        return value.detach().resolve_neg().contiguous() if on_cpu else None
+        raise InputError("code on CPU tensors cannot be captured")
 
     return Framework(
         stream=None,
         current=contextlib.nullcontext,
         capture=capture,
-        empty=lambda shape, dtype: torch.empty(shape, dtype=getattr(torch, dtype), device="cpu"),
+        empty=partial(_empty_tensor, "cpu"),
         address=lambda tensor: tensor.data_ptr(),
-        dense=dense,
+        dense=partial(_dense_tensor, "cpu"),
         to_numpy=lambda value: value,
         memory=HOST,
     )

@@ -47,6 +47,7 @@ def check(
     ledger: str | os.PathLike[str] | None = None,
     force: bool = False,
     batched: int | Iterable[int] | Mapping[int, int] | None = None,
+    on_cpu: bool = False,
 ) -> Verdict:
     """Check each claim in each dtype. An exception from the code is a fail, and is not raised.
 
@@ -69,6 +70,7 @@ def check(
         batched: For "batch-invariant", the positions of the arguments that have a row for each
             member of the batch, or that count the rows. A dict gives each one's dimension. By
             default the batch is dimension 0 of the first input, and the rest is inferred.
+        on_cpu: Check "batch-invariant" on CPU tensors, even if there is a GPU.
 
     Raises:
         InputError: An argument is wrong, or the ledger is damaged or cannot be written.
@@ -106,9 +108,8 @@ def check(
     known = Ledger() if ledger is None else ledger_file.read(ledger)
     if force:
         known = Ledger()
-    if on_cpu := not device.devices():
-        _require_no_need_of_a_gpu(wanted, plans)
-    else:
+    on_cpu = _runs_on_cpu(wanted, plans, asked=on_cpu)
+    if not on_cpu:
         contexts.enter()
     results: list[Result] = []
     for plan in plans:
@@ -122,15 +123,18 @@ def check(
     return Verdict(", ".join(dict.fromkeys(plan.name for plan in plans)), tuple(results))
 
 
-def _require_no_need_of_a_gpu(wanted: Sequence[Claim], plans: Sequence[Plan]) -> None:
-    message = "verifying needs a GPU, and the NVIDIA driver finds none"
-    if Claim.BATCH_INVARIANT not in wanted:
-        raise DriverError(message)
-    if len(wanted) > 1 or any(p.arrays != "torch" or isinstance(p.code, Kernel) for p in plans):
-        raise DriverError(
-            f'{message}; only claims=["batch-invariant"] of a callable with arrays="torch" '
-            "can be checked on the CPU"
-        )
+def _runs_on_cpu(wanted: Sequence[Claim], plans: Sequence[Plan], *, asked: bool) -> bool:
+    """Raises InputError or DriverError if the check needs a GPU that it is not to have."""
+    if not asked and device.devices():
+        return False
+    takes_tensors = all(p.arrays == "torch" and not isinstance(p.code, Kernel) for p in plans)
+    if takes_tensors and set(wanted) == {Claim.BATCH_INVARIANT}:
+        return True
+    only = 'only claims=["batch-invariant"] of a callable with arrays="torch" can run on the CPU'
+    if asked:
+        raise InputError(f"on_cpu is set, but {only}")
+    hint = f"; {only}" if Claim.BATCH_INVARIANT in wanted else ""
+    raise DriverError(f"verifying needs a GPU, and the NVIDIA driver finds none{hint}")
 
 
 def _dtypes(code: object, given: Any) -> list[str]:

@@ -107,7 +107,10 @@ class Runner:
             if launch or any(value is given for _, given in declared):
                 continue
             if (array := framework.dense(value)) is None:
-                raise InputError(f"the code returned a {type(value).__name__}, not a device array")
+                raise InputError(
+                    f"the code returned a {type(value).__name__}, not a device array; "
+                    "return only the arrays to compare, on the device of the arguments"
+                )
             outputs.append(_read(framework, array, dtype_name(array.dtype)))
             if size := outputs[-1].stored.nbytes:
                 self._freed.append((framework.address(value), size))

@@ -32,7 +32,7 @@ def judge(batches: Batches, named: Axes | None, *, sees_shapes: bool) -> Judgeme
     try:
         layout, outputs = infer(batches, named)
     except InputError as error:
-        raise NoVerdictError(f"the call raised {described(error)}") from error
+        raise NoVerdictError(str(error)) from error
     whole, rows = batches.whole, layout.rows
     basis = f"batched arguments: {layout}"
     advice = basis if named else f"{basis} (inferred; if that is wrong, say batched=)"

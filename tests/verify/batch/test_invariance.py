@@ -87,7 +87,7 @@ def split_sum(x):
         (lambda x: x - x.mean(0), "the batch's size:"),
         (
             lambda x: x + torch.arange(len(x))[:, None],
-            "its position: .* as row 11 of a batch of 12",
+            "its position: .* as row 0 of a batch of 12",
         ),
         (lambda x: x + x[0], "the other rows: .* in a batch of 12 with other rows"),
         (lambda x: x.cumsum(0), "the other rows:"),
@@ -253,6 +253,7 @@ def test_the_keyword_needs_its_claim():
         (lambda x: x * np.nan, ROWS, "is NaN"),
         (lambda x: x[1:], ROWS, "does not split into 12 rows"),
         (lambda x: None, ROWS, "the code has no output"),
+        (lambda x: (x, object()), ROWS, "return only the arrays to compare"),
     ],
 )
 def test_a_check_that_could_not_fail_is_no_pass_and_is_not_recorded(code, probes, reason, workdir):
@@ -296,3 +297,30 @@ def test_each_layout_has_a_key_of_its_own(workdir):
 def test_everything_else_still_needs_a_gpu(keywords):
     with pytest.raises(DriverError, match="needs a GPU"):
         check(abs, ROWS, **{"arrays": "torch", **keywords})
+    with pytest.raises(InputError, match="on_cpu is set, but only"):
+        check(abs, ROWS, **{"arrays": "torch", **keywords}, on_cpu=True)
+
+
+def test_the_cpu_can_be_chosen_on_a_machine_with_a_gpu(monkeypatch):
+    monkeypatch.setattr(device, "devices", lambda: ("a GPU",))
+    weight = torch.ones(5)
+    assert checked(lambda x: x * weight, on_cpu=True).startswith("pass")
+
+
+def test_a_language_models_log_probabilities_are_checked_with_their_mask():
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2)
+    model = transformers.GPT2LMHeadModel(config).eval()
+
+    def probes(probe):
+        lengths = probe.rng.integers(2, 5, size=(4, 1))
+        return probe.input(probe.rng.integers(50, size=(4, 4))), probe.input(np.arange(4) < lengths)
+
+    def one_at_a_time(ids, mask):
+        rows = zip(ids.split(1), mask.split(1), strict=True)
+        return torch.cat([model(i, attention_mask=m).logits.log_softmax(-1) for i, m in rows])
+
+    assert batched_in(checked(one_at_a_time, probes)) == "0, 1"
+    model.train()
+    assert checked(one_at_a_time, probes).startswith("fail: not bit-stable")

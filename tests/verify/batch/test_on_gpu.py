@@ -83,6 +83,13 @@ def test_a_cublas_product_depends_on_the_batchs_size():
     assert "depends on the batch's size" in found
 
 
+def test_cpu_tensors_can_be_chosen_beside_a_gpu():
+    weight = pytest.importorskip("torch").ones(8)
+    probes = lambda probe: probe.normal(4, 8)  # noqa: E731
+    (found,) = checked(lambda x: x * weight, probes, arrays="torch", on_cpu=True)
+    assert found.startswith("pass: on the CPU, 4 rows")
+
+
 @pytest.mark.parametrize(("arrays", "dtypes"), [("torch", DTYPES), ("cupy", DTYPES[:3])])
 def test_an_elementwise_callable_passes_and_is_recorded_for_the_gpu(arrays, dtypes, workdir):
     pytest.importorskip(arrays)
