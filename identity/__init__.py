@@ -26,7 +26,7 @@ from identity.errors import (
 from identity.version import __version__
 
 if TYPE_CHECKING:
-    from identity import audit, cache, graph, policies, verify
+    from identity import audit, cache, graph, policies, trace, verify
     from identity.artifacts import ArtifactSet
     from identity.audit.ranks.agree import agree
     from identity.cache import Artifact, compile
@@ -58,6 +58,7 @@ __all__ = [
     "install",
     "policies",
     "record",
+    "trace",
     "uninstall",
     "verify",
 ]
@@ -65,7 +66,7 @@ __all__ = [
 __getattr__, __dir__ = lazy.exports(
     __name__,
     {
-        **{package: package for package in ("audit", "cache", "graph", "policies", "verify")},
+        **{name: name for name in ("audit", "cache", "graph", "policies", "trace", "verify")},
         "Artifact": "cache",
         "ArtifactSet": "artifacts",
         "agree": "audit.ranks.agree",

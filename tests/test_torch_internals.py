@@ -1,4 +1,4 @@
-"""PyTorch's private parts are used in one module, and a change of one is told in plain words."""
+"""PyTorch's private parts are used in one package, and a change of one is told in plain words."""
 
 import ast
 import ctypes
@@ -16,6 +16,7 @@ from tests.support import REPO, finish, start
 torch = pytest.importorskip("torch")
 
 PARTS = [part for part in vars(torch_internals).values() if hasattr(part, "cache_clear")]
+INTERNALS = set((REPO / "identity/torch_internals").glob("*.py"))
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +33,7 @@ def test_no_other_module_names_a_private_part_of_pytorch():
     private = {name for sample in samples for name in dir(sample) if re.match("_[^_]", name)}
     found = []
     for folder in "identity", "cache", "graph", "policies":
-        for path in set((REPO / folder).rglob("*.py")) - {REPO / "identity/torch_internals.py"}:
+        for path in set((REPO / folder).rglob("*.py")) - INTERNALS:
             for node in ast.walk(ast.parse(path.read_text())):
                 if isinstance(node, ast.Attribute) and node.attr in private:
                     if ast.unparse(node.value) != "self":

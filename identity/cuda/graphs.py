@@ -10,6 +10,10 @@ from identity.cuda.images import parameters
 from identity.cuda.nodes import Function, RawChild, RawKernel, RawNode, RawOther, RawTransfer
 from identity.errors import DriverError
 
+# The nodes that only take fingerprints, by the graph under capture. They are not the program's, so
+# they are neither counted nor read.
+hidden: dict[int, set[int]] = {}
+
 
 class CapturedGraph:
     """What is captured on a stream between `begin` and `end`. A failure raises DriverError."""
@@ -45,6 +49,10 @@ class CapturedGraph:
 
 
 def count(graph: Any) -> int:
+    return _size(graph) - len(hidden.get(int(graph), ()))
+
+
+def _size(graph: Any) -> int:
     return int(call("cuGraphGetNodes", graph, 0)[-1])
 
 
@@ -59,13 +67,16 @@ class _Reader:
         self._cluster = api().CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
 
     def graph(self, graph: Any) -> list[RawNode]:
-        size = count(graph)
+        size, ours = _size(graph), hidden.get(int(graph), set())
         handles = call("cuGraphGetNodes", graph, size)[0] if size else []
+        handles = [handle for handle in handles if int(handle) not in ours]
         index = {int(handle): at for at, handle in enumerate(handles)}
         query = newest("cuGraphGetEdges", "_v2")
         parents, children, *_ = call(query, graph, call(query, graph, 0)[-1])
-        edges = [(index[int(a)], index[int(b)]) for a, b in zip(parents, children, strict=True)]
-        return [RawNode(after, self._node(handles[at])) for at, after in nodes.order(size, edges)]
+        pairs = [(int(a), int(b)) for a, b in zip(parents, children, strict=True)]
+        edges = [(index[a], index[b]) for a, b in nodes.bypass(pairs, ours)]
+        ordered = nodes.order(len(handles), edges)
+        return [RawNode(after, self._node(handles[at])) for at, after in ordered]
 
     def _node(self, node: Any) -> RawKernel | RawTransfer | RawChild | RawOther:
         kind = call("cuGraphNodeGetType", node).name.removeprefix("CU_GRAPH_NODE_TYPE_")

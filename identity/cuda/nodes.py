@@ -77,6 +77,25 @@ def order(size: int, edges: Sequence[tuple[int, int]]) -> list[tuple[int, tuple[
     return [(n, tuple(sorted(at - place[p] for p in parents[n]))) for n, at in place.items()]
 
 
+def bypass(edges: Sequence[tuple[int, int]], removed: set[int]) -> Sequence[tuple[int, int]]:
+    """The edges of a graph without these nodes: what waited for one waits for its parents."""
+    if not removed:
+        return edges
+    parents: dict[int, list[int]] = {node: [] for node in removed}
+    for parent, child in edges:
+        if child in removed:
+            parents[child].append(parent)
+    kept: dict[tuple[int, int], None] = {}
+    waiting = [edge for edge in edges if edge[1] not in removed]
+    while waiting:
+        parent, child = waiting.pop()
+        if parent in removed:
+            waiting += [(earlier, child) for earlier in parents[parent]]
+        else:
+            kept[parent, child] = None
+    return list(kept)
+
+
 def copy(p: Any) -> RawTransfer | RawOther:
     """From a CUDA_MEMCPY3D."""
     addresses, pitches = [], []

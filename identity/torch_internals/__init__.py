@@ -10,70 +10,38 @@ import os
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from functools import cache, partial, wraps
+from functools import partial
 from operator import attrgetter, itemgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from identity.errors import CaptureError, warn
 from identity.patching import replace, wrap
+from identity.torch_internals.parts import part, require, unrecognised
 from identity.words import peek
-
-T = TypeVar("T")
 
 INDUCTOR_GRAPHS = "torch._inductor.cudagraph_trees"
 INDUCTOR_LAUNCHER = "torch._inductor.runtime.static_triton_launcher"
 COMPILER_PACKAGES = ("torch._dynamo", "torch._inductor", "torch.utils.cpp_extension")
 
 
-def _part(purpose: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
-    """Makes a part of a function that is given the `torch` module, and tries the sample."""
-
-    def declare(prove: Callable[..., T]) -> Callable[..., T]:
-        @cache
-        @wraps(prove)
-        def proved(*arguments: Any) -> T:
-            import torch
-
-            try:
-                return prove(torch, *arguments)
-            except Exception as error:
-                raise CaptureError(_unrecognised(purpose.format(*arguments), error)) from error
-
-        return proved
-
-    return declare
-
-
-def _unrecognised(purpose: str, error: Exception) -> str:
-    return (
-        f"PyTorch {sys.modules['torch'].__version__} has changed a private part that is needed to "
-        f"{purpose} ({error}); upgrade kernel-identity, or use an earlier PyTorch"
-    )
-
-
-def _require(fact: object) -> None:
-    if not fact:
-        raise ValueError("it gives a wrong answer for a sample")
-
-
-@_part("read its setting {0}")
+@part("read its setting {0}")
 def setting(torch: Any, name: str, answer: type, *arguments: str) -> Callable[[], Any]:
     """The C++ getter, which is ten times as quick as the property in torch.backends."""
     getter = getattr(torch._C, name if name.startswith("_") else f"_get_{name}")
     read: Callable[[], Any] = partial(getter, *arguments) if arguments else getter
     sample = read()
-    _require(isinstance(getattr(sample, "name", sample), answer))  # An enum stands for its name.
+    require(isinstance(getattr(sample, "name", sample), answer))  # An enum stands for its name.
     return read
 
 
-@_part("tell whether a profiler is running")
+@part("tell whether a profiler is running")
 def profiler_enabled(torch: Any) -> Callable[[], bool]:
     read: Callable[[], bool] = torch.autograd._profiler_enabled
-    _require(isinstance(read(), bool))
+    require(isinstance(read(), bool))
     return read
 
 
-@_part("hide a function from torch.compile")
+@part("hide a function from torch.compile")
 def hide_from_dynamo(torch: Any) -> Callable[[Any], None]:
     """As torch.compiler.disable, but without the second that importing Dynamo takes."""
     frames = torch._C._dynamo.eval_frame
@@ -87,13 +55,13 @@ def hide_from_dynamo(torch: Any) -> Callable[[Any], None]:
     return hide
 
 
-@_part("take a call's arguments apart")
+@part("take a call's arguments apart")
 def pytree(torch: Any) -> Any:
     from torch.utils import _pytree
 
     ((path, leaf),), structure = _pytree.tree_flatten_with_path({"a": [1]}, lambda node: False)
-    _require((_pytree.keystr(path), leaf) == ("['a'][0]", 1))
-    _require(
+    require((_pytree.keystr(path), leaf) == ("['a'][0]", 1))
+    require(
         _pytree.tree_map_only(int, str, _pytree.tree_unflatten([2], structure)) == {"a": ["2"]}
     )
     return _pytree
@@ -110,7 +78,7 @@ class Tensors(NamedTuple):
     writes: Callable[[Any], int]  # counts the updates in place
 
 
-@_part("look at tensors")
+@part("look at tensors")
 def tensors(torch: Any) -> Tensors:
     found = Tensors(
         torch._C.DisableTorchFunction,
@@ -121,20 +89,20 @@ def tensors(torch: Any) -> Tensors:
     )
     with found.without_overrides(), torch.inference_mode(False):
         sample = torch.empty(1, device="cpu")
-        _require(found.has_storage(sample) and found.address(sample) == sample.data_ptr())
-        _require(found.impl(sample) != found.impl(sample.untyped_storage()))
-        _require(found.writes(sample) < found.writes(sample.zero_()))
+        require(found.has_storage(sample) and found.address(sample) == sample.data_ptr())
+        require(found.impl(sample) != found.impl(sample.untyped_storage()))
+        require(found.writes(sample) < found.writes(sample.zero_()))
     return found
 
 
 def _offset_of(value: int, base: int, words: int) -> int:
     """Where the C++ object at `base` holds a value, among its first words."""
     found = list((ctypes.c_uint64 * words).from_address(base))
-    _require(value in found)
+    require(value in found)
     return found.index(value) * 8
 
 
-@_part("see that a tensor is freed")
+@part("see that a tensor is freed")
 def storage_words(torch: Any) -> Callable[[Any], tuple[int, int, object]]:
     """Gives the addresses of a storage's data pointer and size, and what keeps them readable.
 
@@ -149,15 +117,15 @@ def storage_words(torch: Any) -> Callable[[Any], tuple[int, int, object]]:
     sample = torch.UntypedStorage(12345, device="cpu")
     start, size = (_offset_of(value, sample._cdata, 10) for value in (sample.data_ptr(), 12345))
     start_word, size_word, reference = words(sample)
-    _require(start_word == sample._cdata + start)
+    require(start_word == sample._cdata + start)
     sample.resize_(54321)
-    _require((peek(start_word), peek(size_word)) == (sample.data_ptr(), 54321))
+    require((peek(start_word), peek(size_word)) == (sample.data_ptr(), 54321))
     del sample
-    _require(reference and not peek(start_word))
+    require(reference and not peek(start_word))
     return words
 
 
-@_part("see that a tensor is replaced")
+@part("see that a tensor is replaced")
 def tensor_offsets(torch: Any) -> tuple[int, int, int]:
     """Where a Python tensor has its TensorImpl, and where that has its storage and its offset."""
     sample, other = torch.empty(2000, device="cpu")[1234:], torch.empty(9, device="cpu")[7:]
@@ -166,11 +134,11 @@ def tensor_offsets(torch: Any) -> tuple[int, int, int]:
     offset = _offset_of(1234, sample._cdata, 22)
     sample.data = other
     base = peek(id(sample) + impl)
-    _require((peek(base + storage), peek(base + offset)) == (other.untyped_storage()._cdata, 7))
+    require((peek(base + storage), peek(base + offset)) == (other.untyped_storage()._cdata, 7))
     return impl, storage, offset
 
 
-@_part("see what a module holds")
+@part("see what a module holds")
 def module_dicts(torch: Any) -> Sequence[Callable[[Any], Any]]:
     """Each takes `vars(module)`, and they give its dicts of submodules, parameters and buffers."""
     getters = itemgetter("_modules"), itemgetter("_parameters"), itemgetter("_buffers")
@@ -179,22 +147,22 @@ def module_dicts(torch: Any) -> Sequence[Callable[[Any], Any]]:
     sample.weight = torch.nn.Parameter(torch.empty(0, device="cpu"))
     sample.register_buffer("mean", torch.empty(0, device="cpu"))
     held = gc.get_referents(*(get(vars(sample)) for get in getters))
-    _require({id(sample.child), id(sample.weight), id(sample.mean)} <= set(map(id, held)))
+    require({id(sample.child), id(sample.weight), id(sample.mean)} <= set(map(id, held)))
     return getters
 
 
 # Streams, captures and the caching allocator. These samples need a GPU.
 
 
-@_part("read the current stream")
+@part("read the current stream")
 def raw_stream(torch: Any) -> Callable[[int], int]:
     """Gives the handle of a device's current stream, without making a Stream object."""
     read: Callable[[int], int] = torch._C._cuda_getCurrentRawStream
-    _require(read(torch.cuda.current_device()) == torch.cuda.current_stream().cuda_stream)
+    require(read(torch.cuda.current_device()) == torch.cuda.current_stream().cuda_stream)
     return read
 
 
-@_part("recover from a failed capture")
+@part("recover from a failed capture")
 def release_pool(torch: Any) -> Callable[[int, tuple[int, int]], None]:
     """Only a failed capture has a pool to release, so no sample can be tried on these two."""
     end, release = torch._C._cuda_endAllocateToPool, torch._C._cuda_releasePool
@@ -211,10 +179,10 @@ def capture_stream(capture: Any) -> tuple[Any, Any]:
     try:
         return capture.capture_stream, capture.stream_ctx
     except AttributeError as error:
-        raise CaptureError(_unrecognised("find the stream of a capture", error)) from error
+        raise CaptureError(unrecognised("find the stream of a capture", error)) from error
 
 
-@_part("list the allocator's blocks")
+@part("list the allocator's blocks")
 def segments(torch: Any) -> Callable[[tuple[int, int]], list[Any]]:
     """Gives the segments of one pool, or with (0, 0) of every pool, without their history.
 
@@ -228,9 +196,9 @@ def segments(torch: Any) -> Callable[[tuple[int, int]], list[Any]]:
     for argument in sample * 8:
         _add_reference(argument)
     before = list(map(sys.getrefcount, sample[:2]))
-    _require(snapshot(sample)["segments"] == [])
+    require(snapshot(sample)["segments"] == [])
     dropped = {a - b for a, b in zip(before, list(map(sys.getrefcount, sample[:2])), strict=True)}
-    _require(dropped in ({0}, {1}))
+    require(dropped in ({0}, {1}))
 
     def of_pool(pool: tuple[int, int]) -> list[Any]:
         # False is never freed, so a reference too many does no harm, and it always gets one.
@@ -246,7 +214,7 @@ def _add_reference(value: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
-@_part("see that a workspace is freed")
+@part("see that a workspace is freed")
 def hook_frees(
     torch: Any,
 ) -> Callable[[ExitStack, Callable[[], None], Callable[[int], None]], None]:
@@ -272,7 +240,7 @@ def hook_frees(
     with ExitStack() as undo:
         hook(undo, lambda: None, heard.append)
         torch.cuda.caching_allocator_delete(0)  # Freeing a null pointer does nothing.
-    _require(0 in heard)
+    require(0 in heard)
     return hook
 
 
@@ -294,7 +262,7 @@ def hook_inductor_loads(
         try:  # Loading forgets the path, so it is read first.
             name, path, before = kernel.name, kernel.cubin_path, function_on(kernel, device)
         except AttributeError as error:
-            warn(_unrecognised("identify Inductor's kernels", error), once=load_kernel)
+            warn(unrecognised("identify Inductor's kernels", error), once=load_kernel)
             return original(kernel, device)
         original(kernel, device)
         if not before and (handle := function_on(kernel, device)):
@@ -340,7 +308,7 @@ def hook_inductor_captures(
         try:
             graph, static = node.graph, map(inputs.__getitem__, node.static_input_idxs)
         except AttributeError as error:
-            warn(_unrecognised("leave its static inputs to Inductor", error), once=record)
+            warn(unrecognised("leave its static inputs to Inductor", error), once=record)
             return original(node, model, inputs)
         # Some inputs are sizes or generators. The list is emptied during the capture.
         starts = {x.untyped_storage().data_ptr() for x in static if hasattr(x, "untyped_storage")}
