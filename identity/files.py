@@ -1,5 +1,6 @@
 """Content hashes of files, remembered for as long as a file provably has not changed."""
 
+import fcntl
 import hashlib
 import os
 import time
@@ -62,3 +63,10 @@ class FileHashes:
             if self._store:
                 self._store.put_hash(before, sha256)
         return sha256
+
+
+def open_aside(path: Path) -> int:
+    """To append, under a number that is not stderr's, nor that of the next file which the program opens."""
+    with path.open("ab") as file:
+        lowest = min(os.sysconf("SC_OPEN_MAX"), 1024) * 7 // 8
+        return fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, lowest)

@@ -44,6 +44,7 @@ class Job:
             sources.distinct(compiler for s in processes for compiler in s.compilers),
             pid=main.process.pid,
             workers=None if others is None else merged,
+            trace=main.trace,
         )
         return finish(draft, [*chain(*noticed), *findings], with_store=with_store)
 

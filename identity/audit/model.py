@@ -192,6 +192,8 @@ class Report:
     pid: int | None = incidental(default=None)  # None for an audit of the machine
     created: str = incidental(default="")
     workers: tuple[Worker, ...] | None = added(default=None)  # None unless under `identity run`
+    # The folder of its trace, a slash, and how the names of that run's files begin.
+    trace: str | None = added(default=None, role=incidental)
 
     @property
     def digest(self) -> str:

@@ -26,7 +26,7 @@ _records: list[tuple[int, str, Dim3, Dim3]] = []
 
 
 @cache
-def _library() -> Any:
+def library() -> Any:
     from cuda import pathfinder
 
     try:
@@ -46,7 +46,7 @@ def _lend(address: Any, size: Any, most_records: Any) -> None:
 
 @ctypes.CFUNCTYPE(None, c_void_p, c_uint32, c_void_p, c_size_t, c_size_t)  # type: ignore[untyped-decorator]
 def _collect(_context: int, _stream: int, address: int, _size: int, filled: int) -> None:
-    record, advance = c_void_p(), _library().cuptiActivityGetNextRecord
+    record, advance = c_void_p(), library().cuptiActivityGetNextRecord
     while not advance(c_void_p(address), c_size_t(filled), ctypes.byref(record)):
         if c_uint32.from_address(record.value or 0).value == _CONCURRENT_KERNEL:
             _, *shape, order, name = _KERNEL.unpack(ctypes.string_at(record, _KERNEL.size))
@@ -54,8 +54,8 @@ def _collect(_context: int, _stream: int, address: int, _size: int, filled: int)
     _buffers.pop(address, None)
 
 
-def _call(name: str, *arguments: Any) -> None:
-    if status := getattr(_library(), name)(*arguments):
+def call(name: str, *arguments: Any) -> None:
+    if status := getattr(library(), name)(*arguments):
         raise CaptureError(f"{name} failed with CUPTI status {status}; is a profiler attached?")
 
 
@@ -67,14 +67,14 @@ def kernels() -> Iterator[list[tuple[str, Dim3, Dim3]]]:
         raise CaptureError("an eager run cannot be recorded inside another, or inside a profiler")
     found: list[tuple[str, Dim3, Dim3]] = []
     try:
-        _call("cuptiActivityRegisterCallbacks", _lend, _collect)
-        _call("cuptiActivityEnable", _CONCURRENT_KERNEL)
+        call("cuptiActivityRegisterCallbacks", _lend, _collect)
+        call("cuptiActivityEnable", _CONCURRENT_KERNEL)
         try:
             yield found
             contexts.wait()  # A kernel has its record only when it has finished.
         finally:
-            _call("cuptiActivityDisable", _CONCURRENT_KERNEL)
-            _call("cuptiActivityFlushAll", _FORCED)
+            call("cuptiActivityDisable", _CONCURRENT_KERNEL)
+            call("cuptiActivityFlushAll", _FORCED)
         found += [record[1:] for record in sorted(_records)]
     finally:
         _records.clear()

@@ -52,7 +52,7 @@ def follow(undo: ExitStack) -> None:
         return
     if sys.argv[:1] == ["-"]:  # A script on stdin cannot be read twice.
         _add("__main__", "<stdin>", None)
-    elif os.path.isfile(script) and _is_own("__main__", script):
+    elif os.path.isfile(script) and is_own("__main__", script):
         _add("__main__", script, _hash(script))
 
 
@@ -77,7 +77,7 @@ def _stop() -> None:
 def _before_reading(original: Callable[..., Any], loader: Any, path: str) -> Any:
     with contextlib.suppress(Exception):  # An import must never fail for us.
         _names.add(loader.name)
-        if _is_own(loader.name, path):
+        if is_own(loader.name, path):
             _add(loader.name, path, _hash(path))
     return original(loader, path)
 
@@ -86,7 +86,7 @@ def _before_running(original: Callable[[str], Any], path: str) -> Any:
     file = original(path)
     with contextlib.suppress(Exception):
         name, whole = os.path.basename(path).removesuffix(".py"), os.path.abspath(path)
-        if _is_own(name, whole) and whole not in _paths() and os.path.isfile(whole):
+        if is_own(name, whole) and whole not in _paths() and os.path.isfile(whole):
             _add(name, whole, _hash(whole))
     return file
 
@@ -106,7 +106,7 @@ def _catch_up() -> None:
             continue
         _names.add(name)
         # Inductor's compiled modules are named as parts of packages that do not exist.
-        if name.partition(".")[0] not in sys.modules or not _is_own(name, path):
+        if name.partition(".")[0] not in sys.modules or not is_own(name, path):
             continue
         if os.path.abspath(path) in _paths():
             continue
@@ -146,7 +146,7 @@ def _hash(path: str) -> str | None:
     return None
 
 
-def _is_own(name: str, path: str) -> bool:
+def is_own(name: str, path: str) -> bool:
     """All but Python's own library, and what pip installed from an index."""
     package = name.partition(".")[0]
     if package in _NEVER_OWN:

@@ -41,6 +41,7 @@ class Snapshot(NamedTuple):
     directory: str
     settings: dict[str, str]  # the variables that lead to its store and ledger
     is_final: bool
+    trace: str | None = None  # as a report has it
 
 
 class Folder:

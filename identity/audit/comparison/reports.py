@@ -132,7 +132,7 @@ def _comparable(report: Report, other: Report) -> Report:
     # A report from outside shows no artifact, and so no compiler of one.
     if live and other.pid and not theirs:
         report = replace(report, compilers=())
-    of_the_audit = dict.fromkeys(("store", "ledger", "pid", "workers"))
+    of_the_audit = dict.fromkeys(("store", "ledger", "pid", "workers", "trace"))
     return replace(report, runtime=runtime, findings=(), created="", **of_the_audit)
 
 

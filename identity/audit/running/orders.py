@@ -6,6 +6,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
+from identity.trace.plan import Plan
+
 _ORDERS, _PREFIX = "_IDENTITY_RUN", "_IDENTITY_RUN_PREFIX"
 HELPER = "_IDENTITY_RUN_HELPER"  # It is set in a process that is part of the job, but no worker.
 _STARTUP = os.path.abspath(f"{__file__}/../../../cli/startup")  # It holds our sitecustomize.
@@ -18,6 +20,7 @@ class Orders(NamedTuple):
     on_stale: Literal["raise", "warn"] | None
     patterns: Sequence[str]  # of the site's own variables
     folder: str | None = None  # None if the job has no monitor
+    trace: Plan | None = None
 
     def added_to(self, variables: Mapping[str, str]) -> dict[str, str]:
         path = with_startup(variables.get("PYTHONPATH", ""))
@@ -25,7 +28,8 @@ class Orders(NamedTuple):
 
     @classmethod
     def given(cls) -> "Orders":
-        return cls(*json.loads(os.environ[_ORDERS]))
+        orders = cls(*json.loads(os.environ[_ORDERS]))
+        return orders._replace(trace=orders.trace and Plan(*orders.trace))
 
 
 def with_startup(path: str) -> str:

@@ -7,7 +7,6 @@ built-in `open`, so nothing that runs on our thread calls it.
 import _thread
 import atexit
 import contextlib
-import fcntl
 import os
 import signal
 import sys
@@ -17,7 +16,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from time import monotonic, sleep
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from identity import forks
 from identity.audit.collect import environment, inside, packages, process
@@ -26,11 +25,15 @@ from identity.audit.model import Graph
 from identity.audit.running import children, delivery
 from identity.audit.running.orders import Orders
 from identity.audit.running.termination import Termination
+from identity.files import open_aside
 from identity.graph import captured
 from identity.patching import wrap
 from identity.policies import declared, frameworks, history
 from identity.records import replace
 from identity.runtime import imported, registry
+
+if TYPE_CHECKING:
+    from identity.trace.recording.writer import Writer
 
 _TICK = 0.2  # how often the thread looks for a request or a signal, in seconds
 _PERIOD = 1  # how often it looks for a change in the process
@@ -45,6 +48,7 @@ class _Recorder:
         self._termination = Termination(lambda: self.finish(_LAST_WORDS))
         self._signal_file: int | None = None
         self._is_stopped = False
+        self._trace: Writer | None = None
 
     def start(self) -> None:
         self._termination.follow(_undo)
@@ -62,6 +66,10 @@ class _Recorder:
         # Our thread is safe to fork, and the program may have no other.
         warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
         _undo.callback(self._stop)
+        if self._orders.trace:
+            from identity.trace import recording
+
+            self._trace = recording.start(self._orders.trace, self._role, _undo)
         self._begin()
         # If the script were killed before a first snapshot, an earlier run's report would stay.
         with contextlib.suppress(Exception), self._lock:
@@ -79,7 +87,7 @@ class _Recorder:
         self._signal_file = None
         if self._folder:
             with contextlib.suppress(OSError):  # The folder is on another machine, or is gone.
-                self._signal_file = _open_aside(self._folder.signal_file(self._key))
+                self._signal_file = open_aside(self._folder.signal_file(self._key))
         self._termination.arm(self._signal_file)
         if not self._folder or self._signal_file is None:
             self._folder = None
@@ -93,6 +101,8 @@ class _Recorder:
     def _in_child(self) -> None:
         try:
             self._termination.in_child()
+            if self._trace:
+                self._trace.in_child()
             if not self._is_stopped:
                 self._role = "a fork of " + self._role.removeprefix("a fork of ")
                 captured.stale.clear()
@@ -124,6 +134,8 @@ class _Recorder:
                     self._termination.die()
                 if not self._has_signal_file():
                     self._termination.forget_file()
+                if self._trace:
+                    self._trace.flush()
                 if (wanted := folder.wanted_at()) != answered or monotonic() > due:
                     due = monotonic() + _PERIOD
                     with forks.delayed(), self._lock:
@@ -164,11 +176,14 @@ class _Recorder:
             directory=directory,
             settings=environment.pick(dict(os.environ), delivery.SETTINGS.__contains__),
             is_final=is_final,
+            trace=self._orders.trace and self._orders.trace.link,
         )
 
     def finish(self, timeout: float | None = None) -> None:
         if self._pid != os.getpid() or self._is_finished:  # C code has forked, or it is done.
             return
+        if self._trace:
+            self._trace.end(timeout and timeout / 4, is_natural=timeout is None)
         # The thread may be waiting for an import that the signal has interrupted.
         has_lock = self._lock.acquire(timeout=-1 if timeout is None else timeout / 4)
         try:
@@ -222,13 +237,6 @@ def start(orders: Orders) -> None:
 def stop() -> None:
     """For a process that is about to become a job of its own."""
     _undo.close()
-
-
-def _open_aside(path: Path) -> int:
-    """Under a number that is not stderr's, nor that of the next file which the program opens."""
-    with path.open("ab") as file:
-        lowest = min(os.sysconf("SC_OPEN_MAX"), 1024) * 7 // 8
-        return fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, lowest)
 
 
 def _role() -> str:

@@ -25,7 +25,7 @@ _BLOCKS_PER_MULTIPROCESSOR = 8
 
 class Device:
     def __init__(self, ordinal: int) -> None:
-        found = describe(ordinal)
+        self.ordinal, found = ordinal, describe(ordinal)
         self._context = background.Context(ordinal)
         self._function = self._context.function(cubin(found.arch), FINGERPRINT_KERNEL)
         self._most_blocks = found.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR

@@ -9,7 +9,7 @@ import torch
 
 from identity import torch_internals
 from identity.errors import InputError
-from identity.torch_internals import dispatch
+from identity.torch_internals import reading
 from identity.trace.fingerprints import host
 from identity.trace.fingerprints.spans import Span, layout_of
 from identity.trace.fingerprints.values import Combined, Value, form_and_seed
@@ -23,22 +23,14 @@ HOST = -1
 capturing: "dict[Board, Device] | None" = None
 
 
-def fingerprint(tensor: Any) -> int:
-    """A 64-bit value of a tensor's dtype, shape and bits, the same on any device.
-
-    Raises InputError for a tensor whose elements cannot be read, such as one on the meta device.
-    """
-    return of_all([tensor])[0]
-
-
 def of_all(tensors: Sequence[Any]) -> list[int]:
-    """As `fingerprint`, with one wait for them all."""
+    """Raises InputError for what has no fingerprint. There is one wait for them all."""
     for tensor in tensors:
         if not isinstance(tensor, torch.Tensor):
             raise InputError(f"a fingerprint is of a torch.Tensor, not a {type(tensor).__name__}")
         if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
             raise InputError("a fingerprint cannot be read while a graph is being captured")
-    with dispatch.unobserved()():
+    with reading.unobserved()():
         values = take(tensors)
     for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
         torch.cuda.current_stream(device).synchronize()
@@ -77,7 +69,7 @@ def take(tensors: Iterable[Any]) -> list[Value]:
 
 def span_of(tensor: Any, *, in_memory_order: bool = False) -> tuple[int, Span] | None:
     """The device and the bytes of a tensor. None unless its elements are just those bytes."""
-    if not (tensor.is_cuda or tensor.is_cpu) or not dispatch.is_plain()(tensor):
+    if not (tensor.is_cuda or tensor.is_cpu) or not reading.is_plain()(tensor):
         return None
     shape, itemsize = tensor.shape, tensor.itemsize
     layout = layout_of(itemsize, shape, tensor.stride(), in_memory_order)
@@ -85,7 +77,7 @@ def span_of(tensor: Any, *, in_memory_order: bool = False) -> tuple[int, Span] |
     end = tensor.storage_offset() * itemsize + layout.extent
     if layout.size and end > tensor.untyped_storage().nbytes():
         return None
-    span = Span(dispatch.address()(tensor), layout, form_and_seed(tensor.dtype, shape)[1])
+    span = Span(reading.address()(tensor), layout, form_and_seed(tensor.dtype, shape)[1])
     if tensor.is_cuda and layout.sizes:
         from identity.trace.fingerprints.device import geometry
 
@@ -130,7 +122,7 @@ def _of_parts(tensor: Any) -> Value:
 
 def _parts(tensor: Any) -> Iterator[Any]:
     """The tensors that hold the elements of one that has no span."""
-    if (inner := dispatch.inner_tensors(tensor)) is not None:
+    if (inner := reading.inner(tensor)) is not None:
         yield from inner
     elif not (tensor.is_cuda or tensor.is_cpu):
         return
@@ -141,9 +133,9 @@ def _parts(tensor: Any) -> Iterator[Any]:
     elif tensor.is_quantized:
         yield from (tensor.int_repr(), tensor.dequantize())
     elif tensor.layout != torch.strided:
-        yield from dispatch.sparse_parts(tensor)
+        yield from reading.sparse_parts(tensor)
     elif tensor.is_conj() or tensor.is_neg():
         yield tensor.detach().resolve_conj().resolve_neg()
-    elif dispatch.is_plain()(tensor) and tensor.untyped_storage().nbytes():
+    elif reading.is_plain()(tensor) and tensor.untyped_storage().nbytes():
         if not tensor.is_contiguous():
             yield tensor.detach().contiguous()

@@ -1,0 +1,144 @@
+"""Dynamo, and the code that Inductor writes, as a tracer sees them."""
+
+import linecache
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import cache
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
+
+from identity.patching import replace, wrap
+from identity.torch_internals.parts import part, require
+
+DYNAMO = "torch._dynamo.output_graph"
+TRITON_KERNELS = "torch._inductor.runtime.triton_heuristics"
+CPP_KERNELS = "torch._inductor.codecache"
+GENERATED = "torch._inductor.runtime.compile_tasks."  # The names of its modules begin so.
+
+_FRAME = re.compile(r'File "(.+)", line (\d+)')
+_SOURCES = re.compile(r"\s*# .*Source Nodes: \[(.*?)\]")
+_CALLED = re.compile(r"\s*(\w+?)(?:\.run)?\(")
+_CPP_PARAMETERS = re.compile(r'extern "C" .*?\bkernel\((.*?)\)', re.DOTALL)
+
+
+@part("stay out of torch.compile's way")
+def pass_through(torch: Any) -> Callable[[Any], None]:
+    """Dynamo will not compile such a function by itself, but still compiles what it calls."""
+    frames = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+
+    def skip(function: Any) -> None:
+        frames.set_code_exec_strategy(function.__code__, strategy)
+
+    skip(lambda: None)
+    return skip
+
+
+def is_function(compiled: Any) -> bool:
+    """Whether torch.compile has made a function, and not a module, a class or a decorator."""
+    return isinstance(compiled, FunctionType) and hasattr(compiled, "_torchdynamo_orig_callable")
+
+
+@part("see an optimizer's steps")
+def hook_optimizer_steps(torch: Any) -> Callable[[ExitStack, Callable[[Any], Any]], None]:
+    """Each class's `step` is wrapped when it is first used. Dynamo would trace a global hook."""
+    optimizer = torch.optim.Optimizer
+    original = vars(optimizer)["profile_hook_step"]
+    require(isinstance(original, staticmethod))
+
+    def hook(undo: ExitStack, wrapped: Callable[[Any], Any]) -> None:
+        optimizer.profile_hook_step = staticmethod(lambda step: wrapped(original(step)))
+        undo.callback(setattr, optimizer, "profile_hook_step", original)
+
+    return hook
+
+
+class Node(NamedTuple):
+    """An operation of the program's, as Dynamo saw it."""
+
+    target: str
+    frames: Sequence[tuple[str, int]]  # innermost first
+    module: str | None  # such as "L['self'].layers.0"
+    module_class: str | None
+
+
+def hook_graphs(dynamo: Any, undo: ExitStack, made: Callable[[str, dict[str, Node]], None]) -> None:
+    """Call `made(name, nodes)` for each graph. The code that calls it has that global name."""
+
+    def compile_graph(original: Any, output: Any, graph: Any, *rest: Any, **keywords: Any) -> Any:
+        made(graph.meta.get("backend_id", ""), dict(_nodes(graph)))
+        return original(output, graph, *rest, **keywords)
+
+    wrap(undo, dynamo.OutputGraph, "call_user_compiler", compile_graph, "self", "gm")
+
+
+def _nodes(graph: Any) -> Iterator[tuple[str, Node]]:
+    for node in graph.graph.nodes:
+        if node.op.startswith("call_"):
+            found = _FRAME.findall(node.meta.get("stack_trace") or "")
+            path, cls = [(None, None), *(node.meta.get("nn_module_stack") or {}).values()][-1]
+            target = getattr(node.target, "__name__", str(node.target))
+            frames = [(file, int(line)) for file, line in reversed(found)]
+            yield node.name, Node(target, frames, path, getattr(cls, "__name__", None))
+
+
+@cache
+def call_at(code: CodeType, line: int) -> tuple[str, tuple[str, ...]]:
+    """What a line of Inductor's calls, and the names of the nodes that this stands for."""
+    called = _CALLED.match(linecache.getline(code.co_filename, line))
+    for above in range(line - 1, max(line - 4, 0), -1):
+        text = linecache.getline(code.co_filename, above)
+        if sources := _SOURCES.match(text):
+            return called[1] if called else "", tuple(filter(None, sources[1].split(", ")))
+        if not text.lstrip().startswith(("#", "stream", "raw_stream")):
+            break
+    return called[1] if called else "", ()
+
+
+class Launch(NamedTuple):
+    run: Callable[[], Any]
+    name: str | None  # None if only the line that calls it has it
+    parameters: Sequence[str]  # Inductor names them in_ptr0, out_ptr0, in_out_ptr0 and ws_ptr.
+    arguments: Sequence[Any]
+    code: Callable[[], str]  # After the run, this tells the kernel from any other of its name.
+
+
+def hook_triton_kernels(kernels: Any, undo: ExitStack, around: Callable[[Launch], Any]) -> None:
+    def run(original: Any, kernel: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        signature = kernel.triton_meta["signature"]
+        changed = kernel.mutated_arg_names
+        names = [f"in_{n}" if n in changed and n.startswith("out_") else n for n in signature]
+        return around(
+            Launch(
+                lambda: original(kernel, *arguments, **keywords),
+                kernel.inductor_meta.get("kernel_name"),
+                [name for name, of in zip(names, signature.values(), strict=True) if of != "constexpr"],
+                arguments,
+                lambda: str(kernel.launchers[0].config),
+            )
+        )
+
+    wrap(undo, kernels.CachingAutotuner, "run", run, "self")
+
+
+def hook_cpp_kernels(caches: Any, undo: ExitStack, around: Callable[[Launch], Any]) -> None:
+    cls = caches.CppPythonBindingsCodeCache
+    original = vars(cls)["load_pybinding_async"].__func__
+
+    def load(owner: Any, types: Any, source: str, *rest: Any, **keywords: Any) -> Any:
+        future = original(owner, types, source, *rest, **keywords)
+        if owner is not cls or not (declared := _CPP_PARAMETERS.search(source)):
+            return future
+        names = [parameter.split()[-1] for parameter in declared[1].split(",")]
+        code = caches.code_hash(source[source.index('extern "C"') :])[:12]
+
+        def loaded() -> Any:
+            kernel = future()
+            return lambda *arguments: around(
+                Launch(lambda: kernel(*arguments), None, names, arguments, lambda: code)
+            )
+
+        return loaded
+
+    replace(undo, cls, "load_pybinding_async", classmethod(load))

@@ -1,0 +1,195 @@
+"""A process's trace on disk. It only grows, so a killed job's is whole up to its last frame.
+
+    file    = MAGIC frame*
+    frame   = length:u32 crc32:u32 msgpack([tag, fields...])
+    "begin"       version, rank, role
+    "table"       number, [[kind, owner, name, form]...]     A number may be given anew.
+    "tensors"     a table's number, a u64 for each of its rows
+    "operations"  zlib(msgpack([[settings...], [operation...]]))
+    "gap"         text
+    "step"        end, has operations, and what has changed of random, settings and options
+    "fold"        The steps so far were only the beginning of step 0.
+    "end"         The process has ended by itself.
+
+Integers are little-endian. The frames before a "step" belong to it.
+"""
+
+import struct
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgpack
+
+from identity.errors import InputError
+from identity.trace.model import (
+    End,
+    Key,
+    Kind,
+    Operand,
+    Operation,
+    Place,
+    Role,
+    Row,
+    Source,
+    Step,
+    Tensors,
+)
+
+MAGIC, VERSION, SUFFIX = b"identity trace\n", 1, ".steps"
+MOST_FOLDED = 1000  # A reader holds this many steps back, in case they are folded.
+_FRAME = struct.Struct("<II")
+_TABLES = 4096  # Inputs of ever new shapes would otherwise fill the memory.
+_LARGEST = 1 << 28  # of a frame, in bytes
+
+
+class Encoder:
+    """Each method gives the bytes to append."""
+
+    def __init__(self) -> None:
+        self._tables: dict[tuple[Row, ...], int] = {}
+        self._states: Sequence[Mapping[str, object]] = {}, {}, {}
+
+    def begin(self, rank: int | None, role: str) -> bytes:
+        return MAGIC + frame("begin", VERSION, rank, role)
+
+    def tensors(self, rows: tuple[Row, ...], values: Sequence[int]) -> bytes:
+        table = b""
+        if (number := self._tables.get(rows)) is None:
+            if len(self._tables) == _TABLES:
+                self._tables.clear()
+            number = self._tables[rows] = len(self._tables)
+            table = frame("table", number, [(*key, form) for key, form in rows])
+        return table + frame("tensors", number, struct.pack(f"<{len(values)}Q", *values))
+
+    def operations(self, operations: Sequence[Operation]) -> bytes:
+        settings = list({id(each.settings): each.settings for each in operations}.values())
+        numbers = {id(each): number for number, each in enumerate(settings)}
+        rows = [(*each[:5], numbers[id(each.settings)], *each[6:]) for each in operations]
+        return frame("operations", zlib.compress(_pack([settings, rows]), 1))
+
+    def step(self, end: End, has_operations: bool, *states: Mapping[str, object]) -> bytes:
+        changes = [
+            {name: now.get(name) for name in chain(now, before) if now.get(name) != before.get(name)}
+            if now != before
+            else {}
+            for now, before in zip(states, self._states, strict=True)
+        ]
+        self._states = states
+        return frame("step", end, has_operations, *changes)
+
+
+def frame(*fields: object) -> bytes:
+    payload = _pack(fields)
+    return _FRAME.pack(len(payload), zlib.crc32(payload)) + payload
+
+
+def _pack(value: object) -> bytes:
+    packed: bytes = msgpack.packb(value, unicode_errors="backslashreplace")
+    return packed
+
+
+class Trace:
+    """Raises InputError, here or while it is read, if the file is damaged or is no trace."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.is_finished = False  # This is known once the steps have been read.
+        try:
+            tag, version, *rest = next(self._frames())
+            if tag == "begin" and version > VERSION:
+                raise InputError(f"{path} is of version {version}; upgrade kernel-identity")
+            self.rank: int | None = None if rest[0] is None else int(rest[0])
+            self.role = str(rest[1])
+        except InputError:
+            raise
+        except (StopIteration, ValueError, TypeError, IndexError) as error:
+            raise InputError(f"{path} is damaged: it has no beginning") from error
+
+    def steps(self) -> Iterator[Step]:
+        """The last may be what followed the last step. A step that was cut off is left out."""
+        held: list[Step] = []
+        try:
+            for step in self._as_written(held):
+                held.append(step)
+                if step.number >= MOST_FOLDED or step.end >= End.MARK:
+                    yield from held
+                    held.clear()
+        except InputError:
+            raise
+        except (ValueError, TypeError, LookupError, AttributeError, struct.error, zlib.error) as e:
+            raise InputError(f"{self.path} is damaged: {e!r}") from e
+        yield from held
+
+    def _as_written(self, held: list[Step]) -> Iterator[Step]:
+        tables: dict[int, list[Row]] = {}
+        states: list[dict[str, Any]] = [{}, {}, {}]
+        number = 0
+        tensors: list[Tensors] = []
+        operations: list[Operation] = []
+        gaps: list[str] = []
+        for tag, *fields in self._frames():
+            if tag == "table":
+                tables[fields[0]] = [Row(Key(Kind(k), o, n), form) for k, o, n, form in fields[1]]
+            elif tag == "tensors":
+                rows = tables[fields[0]]
+                tensors.append(Tensors(rows, struct.unpack(f"<{len(rows)}Q", fields[1])))
+            elif tag == "operations":
+                operations += _operations(fields[0])
+            elif tag == "gap":
+                gaps.append(str(fields[0]))
+            elif tag == "fold":
+                tensors[:0] = chain.from_iterable(step.tensors for step in held)
+                operations[:0] = chain.from_iterable(step.operations or () for step in held)
+                gaps[:0] = chain.from_iterable(step.gaps for step in held)
+                number = 0
+                held.clear()
+            elif tag == "step":
+                end, has_operations, *changes = fields
+                states = list(map(_changed, states, changes))
+                random, settings, options = states
+                traced = operations if has_operations else None
+                yield Step(number, End(end), tensors, random, settings, options, traced, gaps)
+                number, tensors, operations, gaps = number + 1, [], [], []
+            elif tag == "end":
+                self.is_finished = True
+
+    def _frames(self) -> Iterator[Any]:
+        try:
+            with self.path.open("rb") as file:
+                if file.read(len(MAGIC)) != MAGIC:
+                    raise InputError(f"{self.path} is not a trace")
+                while payload := self._payload(file):
+                    yield msgpack.unpackb(payload, use_list=False)
+        except OSError as error:
+            raise InputError(f"{self.path} cannot be read: {error.strerror}") from error
+
+    def _payload(self, file: BinaryIO) -> bytes | None:
+        """None at the end, which may be in the middle of a frame, or zeros after a crash."""
+        start = file.tell()
+        if len(head := file.read(_FRAME.size)) < _FRAME.size:
+            return None
+        length, checksum = _FRAME.unpack(head)
+        if length <= _LARGEST and len(payload := file.read(length)) < length:
+            return None
+        if length > _LARGEST or zlib.crc32(payload) != checksum:
+            raise InputError(f"{self.path} is damaged at byte {start}")
+        return payload
+
+
+def _changed(state: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    if not changes:
+        return state
+    return {name: value for name, value in {**state, **changes}.items() if value is not None}
+
+
+def _operations(data: bytes) -> Iterator[Operation]:
+    plain = zlib.decompressobj().decompress(data, _LARGEST)
+    settings, rows = msgpack.unpackb(plain, use_list=False)
+    for name, source, place, arguments, kernels, number, random, operands in rows:
+        yield Operation(
+            *(name, Source(source), Place(*place), arguments, kernels, settings[number], random),
+            [Operand(Role(role), *rest) for role, *rest in operands],
+        )

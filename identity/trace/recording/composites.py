@@ -1,0 +1,84 @@
+"""The few operations that take another path, and so give other bits, when any mode is watching.
+
+Each is run whole with our mode off, and is recorded as one operation.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from identity.torch_internals import dispatch, reading
+from identity.trace.model import Source
+from identity.trace.recording import calls
+
+if TYPE_CHECKING:
+    from identity.trace.recording.operations import Operations
+
+
+def _broadcasts_a_batch(first: Any, second: Any) -> bool:
+    return first.dim() == second.dim() == 3 and (first.shape[0] == 1) != (second.shape[0] == 1)
+
+
+def _always(*arguments: Any, **keywords: Any) -> bool:
+    return True
+
+
+_FORWARD: dict[str, Callable[..., bool]] = {
+    "matmul": _broadcasts_a_batch,
+    "linalg_svdvals": _always,
+    "linalg_eigvalsh": _always,
+    "linalg_eigvals": _always,
+}
+_BACKWARD = {"aten.prod", "aten.cumprod", "aten.masked_fill.Tensor", "aten.masked_fill_.Tensor"}
+
+
+class Composites:
+    def __init__(self, operations: "Operations") -> None:
+        self._operations = operations
+        self._waiting: list[tuple[str, Any]] = []
+        self._has_backward: dict[Any, bool] = {}
+        self._was_watching = False
+
+    def attach(self, undo: ExitStack) -> None:
+        for name, applies in _FORWARD.items():
+            dispatch.intercept()(undo, name, partial(self._forward, applies))
+
+    def _forward(
+        self, applies: Callable[..., bool], operator: Any, whole: Any, *given: Any, **named: Any
+    ) -> Any:
+        run, known = partial(whole, *given, **named), calls.describe(operator)
+        is_plain = all(map(reading.is_plain(), calls.tensors_of(given)))
+        if not (known and is_plain and applies(*given, **named) and self._operations.is_watching()):
+            return run()
+        with self._operations.mode.off():
+            return self._operations.record(calls.of_operator(known, run, given, named))
+
+    def after(self, operator: Any, result: Any) -> None:
+        """The result has no node until autograd has had it back."""
+        if (has_backward := self._has_backward.get(operator)) is None:
+            names = {str(operator), str(operator).rpartition(".")[0]}
+            has_backward = self._has_backward[operator] = bool(names & _BACKWARD)
+        if has_backward and torch.is_grad_enabled():
+            self._waiting.append((str(operator).split(".")[1], result))
+
+    def before_next(self) -> None:
+        while self._waiting:
+            name, result = self._waiting.pop()
+            if node := result.grad_fn:
+                node.register_prehook(self._hide)
+                node.register_hook(partial(self._show, f"aten.{name} backward"))
+
+    def _hide(self, gradients: Any) -> None:
+        self._was_watching = self._operations.is_watching()
+        if self._was_watching:
+            self._operations.mode.turn(False)
+
+    def _show(self, name: str, results: Any, gradients: Any) -> None:
+        if self._was_watching:
+            read = list(calls.tensors_of(gradients))
+            call = calls.Call(name, Source.DISPATCHER, lambda: tuple(results), "", read, ())
+            self._operations.record(call)
+            self._operations.mode.turn(True)

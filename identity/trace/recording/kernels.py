@@ -1,0 +1,98 @@
+"""Launches that pass no dispatcher: Inductor's kernels, and the program's own in Triton."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from identity import torch_internals
+from identity.integrations.imports import ImportHook
+from identity.patching import wrap
+from identity.torch_internals import compiled
+from identity.torch_internals.compiled import Launch
+from identity.trace.recording import calls
+from identity.trace.recording.writer import Writer
+
+if TYPE_CHECKING:
+    from identity.trace.recording.operations import Operations
+
+
+def attach(operations: "Operations", writer: Writer, undo: ExitStack) -> None:
+    def when_imported(hook: Callable[..., None], what: str, *rest: Any) -> Callable[[Any], None]:
+        def attach_to(module: Any) -> None:
+            try:
+                hook(module, undo, *rest)
+            except Exception as error:
+                writer.gap(f"{what} could not be seen, in this release: {error!r}.")
+
+        return attach_to
+
+    around = partial(_compiled, operations, writer)
+    hook = ImportHook(
+        {
+            compiled.DYNAMO: when_imported(
+                compiled.hook_graphs, "The lines of compiled code", operations.places.add_graph
+            ),
+            compiled.TRITON_KERNELS: when_imported(
+                compiled.hook_triton_kernels, "Inductor's kernels", around
+            ),
+            compiled.CPP_KERNELS: when_imported(
+                compiled.hook_cpp_kernels, "Inductor's kernels for the CPU", around
+            ),
+            "triton": when_imported(_hook_triton, "Triton's launches", operations, writer),
+        }
+    )
+    hook.start()
+    undo.callback(hook.stop)
+
+
+def _compiled(operations: "Operations", writer: Writer, launch: Launch) -> Any:
+    if operations.is_watching():
+        call = None
+        with operations.mode.off():
+            with writer.excusing():
+                place = operations.places.here()
+                call = calls.of_compiled_kernel(launch, launch.name or operations.places.called)
+            if call:
+                return operations.record(call, place)
+    return launch.run()
+
+
+def _hook_triton(triton: Any, undo: ExitStack, operations: "Operations", writer: Writer) -> None:
+    def run(original: Any, kernel: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        if keywords.get("warmup") or not operations.is_watching():
+            return original(kernel, *arguments, **keywords)
+        ran = []
+
+        def launch() -> Any:
+            ran.append(original(kernel, *arguments, **keywords))
+            return ran[-1]
+
+        call = None
+        with operations.mode.off():
+            with writer.excusing():
+                name, constants = _name_and_constants(kernel)
+                given = dict(zip(kernel.arg_names, arguments, strict=False)) | keywords
+                fixed = {key: given.pop(key) for key in list(given) if key in constants}
+                for option in set(given) - set(kernel.arg_names):
+                    del given[option]
+                call = calls.of_triton_kernel(name, launch, given, partial(_code, kernel, fixed, ran))
+            return operations.record(call) if call else launch()
+
+    # An autotuner's trials are inside its own run, where our mode is off.
+    for cls in triton.runtime.Autotuner, triton.runtime.JITFunction:
+        wrap(undo, cls, "run", run)
+        torch_internals.hide_from_dynamo()(cls.run)
+
+
+def _name_and_constants(kernel: Any) -> tuple[str, set[str]]:
+    while not hasattr(kernel, "params"):
+        kernel = kernel.fn
+    return kernel.__name__, {each.name for each in kernel.params if each.is_constexpr}
+
+
+def _code(kernel: Any, constants: dict[str, Any], ran: list[Any]) -> str:
+    """The hash is of the source and the options, wherever the file is."""
+    chosen = {**constants, **getattr(getattr(kernel, "best_config", None), "kwargs", {})}
+    plain = (f"{k}={v}" for k, v in chosen.items() if isinstance(v, int | float | str))
+    return " ".join([*plain, str(getattr(ran[-1], "hash", ""))[:12]])

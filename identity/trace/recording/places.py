@@ -1,0 +1,125 @@
+"""Where in the user's program an operation is: its module, file and line."""
+
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from functools import cache
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from identity.runtime.imported import is_own
+from identity.torch_internals import compiled, dispatch
+from identity.torch_internals.compiled import Node
+from identity.trace.model import Place
+from identity.trace.recording import models
+
+Nodes = Mapping[str, Node]
+# Of the operations in one fused kernel, these are the likeliest to be asked about.
+_ACCUMULATES = re.compile("index|scatter|embedding|gather|setitem")
+_SOURCE_NAME = re.compile(r"^[LG]\['(\w+)'\]")
+_MOST_NODES = 1 << 20
+
+
+class Places:
+    def __init__(self, known: models.Models) -> None:
+        self._models, self._autograd = known, dispatch.autograd()
+        self.modules: list[Any] = []  # those that are being called, outermost first
+        self._graphs: dict[str, Nodes] = {}
+        self._callers: dict[CodeType, tuple[bool, Nodes | None]] = {}
+        # Each thread numbers its nodes, so those that a checkpoint makes again are kept apart.
+        self._forward: dict[int, tuple[Place, Nodes]] = {}
+        self._again: dict[int, tuple[Place, Nodes]] = {}
+        self._outer_task = -1
+        self.called = ""  # the kernel that the last place's line of generated code calls
+
+    def add_graph(self, name: str, nodes: Nodes) -> None:
+        self._graphs[name] = nodes
+
+    def clear(self) -> None:
+        self._forward.clear()
+        self._again.clear()
+
+    def passing(self) -> None:
+        """A view is not recorded, but its backward may be."""
+        if self._autograd.newest() not in self._forward and self._autograd.task() == -1:
+            self.here()
+
+    def here(self) -> Place:
+        place, nodes, generated = self._from_the_stack()
+        task = self._autograd.task()
+        if task == -1 or (torch.is_grad_enabled() and self.modules):
+            made = self._forward if task == -1 else self._again
+            self._outer_task = task
+            if len(made) < _MOST_NODES:
+                made.setdefault(self._autograd.newest(), (place, nodes))
+        else:
+            made = self._again if self._outer_task not in (-1, task) else self._forward
+            number = self._autograd.running()
+            place, nodes = made.get(-1 if number is None else number, (Place(), {}))
+        self.called = ""
+        if generated:
+            self.called, sources = compiled.call_at(generated.f_code, generated.f_lineno)
+            place = self._of_nodes(place, nodes, sources)
+        return place if task == -1 else place._replace(is_backward=True)
+
+    def _from_the_stack(self) -> tuple[Place, Nodes, FrameType | None]:
+        frame: FrameType | None = sys._getframe(2)
+        nodes = generated = None
+        while frame:
+            if (known := self._callers.get(frame.f_code)) is None:
+                known = self._callers[frame.f_code] = self._classify(frame)
+            is_users, graph = known
+            if graph is _GENERATED:
+                generated = generated or frame
+            elif graph:
+                nodes = nodes or graph
+            if is_users:
+                break
+            frame = frame.f_back
+        file, line = (frame.f_code.co_filename, frame.f_lineno) if frame else (None, None)
+        if not self.modules:
+            return Place(None, None, file, line), nodes or {}, generated
+        module = self.modules[-1]
+        path, cls = self._models.paths.get(id(module)), type(module).__name__
+        return Place(path, cls, file, line), nodes or {}, generated
+
+    def _classify(self, frame: FrameType) -> tuple[bool, Nodes | None]:
+        module, code = str(frame.f_globals.get("__name__")), frame.f_code
+        if module.startswith(compiled.GENERATED):
+            return False, _GENERATED
+        graph = next(filter(None, map(self._graphs.get, code.co_names)), None)
+        is_file = not code.co_filename.startswith("<") or module == "__main__"
+        return is_file and is_own(module, code.co_filename), graph
+
+    def _of_nodes(self, outer: Place, nodes: Nodes, sources: tuple[str, ...]) -> Place:
+        found = [nodes[name] for name in sources if name in nodes]
+        if not found:  # Inductor's kernels for the CPU have only their names to go by.
+            named = [node for node in nodes.values() if f"_{node.target.rstrip('_')}_" in self.called]
+            found = [node for node in named if _ACCUMULATES.search(node.target)] or named
+            if len({(*node.frames[:1], node.module) for node in found}) != 1:
+                return outer
+        node = next((node for node in found if _ACCUMULATES.search(node.target)), found[-1])
+        file, line = next(_users(node), (outer.file, outer.line))
+        if not node.module:
+            return outer._replace(file=file, line=line)
+        path = _SOURCE_NAME.sub("", node.module).removeprefix(".")
+        if outer.module:
+            path = f"{outer.module}.{path}"
+        return Place(models.plain_path(path), node.module_class, file, line)
+
+
+_GENERATED: Nodes = {}
+
+
+def _users(node: Node) -> Iterator[tuple[str, int]]:
+    return ((file, line) for file, line in node.frames if _is_users_file(file))
+
+
+@cache
+def _is_users_file(file: str) -> bool:
+    for name, module in sys.modules.copy().items():
+        if object.__getattribute__(module, "__dict__").get("__file__") == file if module else False:
+            return is_own(name, file)
+    return True

@@ -1,0 +1,129 @@
+"""What a step depends on besides its tensors: random generators, settings and options."""
+
+import random
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from identity import torch_internals
+from identity.policies import frameworks, numerics
+from identity.trace.fingerprints.values import MASK, of_bytes
+
+
+class Generators:
+    """The default ones. Each starts at random, so one that is untouched is left out."""
+
+    def __init__(self) -> None:
+        self._untouched = dict(self._of_host())
+
+    def states(self) -> dict[str, int]:
+        found = {name: state for name, state in self._of_host() if state != self._untouched[name]}
+        for ordinal, generator in enumerate(torch.cuda.default_generators):
+            if offset := generator.get_offset():
+                # Ranks, and runs, may be given different devices.
+                is_current = ordinal == torch.cuda.current_device()
+                name = "torch.cuda" if is_current else f"torch.cuda:{ordinal}"
+                found[name] = _mixed(generator.initial_seed(), offset)
+        return found
+
+    def _of_host(self) -> Iterator[tuple[str, int]]:
+        yield "torch", state_of(torch.default_generator)
+        yield "random", hash(random.getstate()[1]) & MASK  # Integers hash alike in every process.
+        parts = np.random.get_state(legacy=False)["state"].values()
+        data = (part.tobytes() if isinstance(part, np.ndarray) else b"%d" % part for part in parts)
+        yield "numpy.random", of_bytes(b" ".join(data))
+
+
+def state_of(generator: Any) -> int:
+    """No mode of PyTorch's may be watching."""
+    if generator.device.type == "cuda":
+        return _mixed(generator.initial_seed(), generator.get_offset())
+    state = generator.get_state()
+    return of_bytes(state.numpy().tobytes())
+
+
+def generators_with(generator: Any) -> list[Any]:
+    """Those that an operation may draw from. One that is not PyTorch's own may not say so."""
+    found = [torch.default_generator, *filter(None, [generator])]
+    if torch.cuda.is_initialized():
+        found.append(torch.cuda.default_generators[torch.cuda.current_device()])
+    return found
+
+
+@cache
+def cpu_kernels() -> str:
+    """PyTorch has each of its kernels for several instruction sets."""
+    return f"CPU, {torch.backends.cpu.get_cpu_capability()}"
+
+
+def _mixed(seed: int, offset: int) -> int:
+    return of_bytes(b"%d %d" % (seed, offset))
+
+
+class Settings:
+    """They are read again only after one of their setters has been called."""
+
+    def __init__(self, undo: ExitStack) -> None:
+        self._all = {**numerics.changeable(), **frameworks.of_torch(torch)}
+        self._now: Mapping[str, str] | None = None
+        self._in_step: list[Mapping[str, str]] = []
+        setters = {setter for setting in self._all.values() for setter in setting.setters}
+        torch_internals.hook_setters(torch, undo, dict.fromkeys(setters, self._set))
+
+    def _set(self, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        self._now = None
+        return original(*arguments, **keywords)
+
+    def now(self) -> Mapping[str, str]:
+        if self._now is None:
+            self._now = {
+                name.removeprefix("torch "): value for name, value in frameworks.read(self._all)
+            }
+        return self._now
+
+    def observe(self, settings: Mapping[str, str]) -> None:
+        """Some of this step's work has been done under these."""
+        if settings not in self._in_step:
+            self._in_step.append(settings)
+
+    def of_step(self) -> Mapping[str, str]:
+        seen, self._in_step = self._in_step or [self.now()], []
+        if len(seen) == 1:
+            return seen[0]
+        names = dict.fromkeys(name for each in seen for name in each)
+        values = ([each[name] for each in seen if name in each] for name in names)
+        return dict(zip(names, (", ".join(dict.fromkeys(v)) for v in values), strict=True))
+
+
+def with_autocast(settings: Mapping[str, str]) -> Mapping[str, str]:
+    enabled = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
+    types = " ".join(str(torch.get_autocast_dtype(on)).removeprefix("torch.") for on in enabled)
+    return {**settings, "autocast": types} if types else settings
+
+
+def options_of(optimizer: Any) -> dict[str, str]:
+    groups = optimizer.param_groups
+    return {
+        name if len(groups) == 1 else f"{name} of group {number}": str(value)
+        for number, group in enumerate(groups)
+        for name, value in group.items()
+        if _is_plain(value)
+    }
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, int | float)
+
+
+def rank() -> int | None:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return int(distributed.get_rank())
+    return None

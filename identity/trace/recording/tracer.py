@@ -1,0 +1,217 @@
+"""Divides a program into steps, and takes the tensors of each."""
+
+import os
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+
+from identity.torch_internals import dispatch, reading
+from identity.trace import file
+from identity.trace.fingerprints import tensors as fingerprints
+from identity.trace.fingerprints.values import Copies, Value, replayed
+from identity.trace.model import End, Key, Kind, Row, label
+from identity.trace.plan import Plan
+from identity.trace.recording import models, state
+from identity.trace.recording.graphs import Tapes
+from identity.trace.recording.models import Named
+from identity.trace.recording.operations import Operations
+from identity.trace.recording.writer import Writer
+
+
+class Tracer:
+    """Its methods may raise. They are called where no mode of PyTorch's is watching."""
+
+    def __init__(self, plan: Plan, writer: Writer, undo: ExitStack) -> None:
+        self._plan, self._writer = plan, writer
+        self._number, self._level = 0, End(plan.level)
+        self._generators, self._settings = state.Generators(), state.Settings(undo)
+        self._models = models.Models()
+        self._options: dict[str, str] = {}
+        self._lock = threading.RLock()
+        self._has_optimizer = False
+        self.caller: int | None = None  # the thread that is in an outermost call
+        self.tapes = Tapes(writer, undo)
+        self.operations: Operations | None = None
+        if plan.operations:
+            self.operations = Operations(plan, writer, self.tapes, self._models, self._settings)
+            self.operations.attach(undo)
+        writer.rank, writer.before_end = state.rank, self._exit
+        self._begin()
+
+    # Calls.
+
+    def entering(self, owner: str, modules: Sequence[Any], arguments: Any) -> tuple[str, End] | None:
+        """Gives what `leaving` needs, or None if this is no call to record."""
+        if not _is_real() or dispatch.autograd().task() != -1:  # A checkpoint is run again.
+            return None
+        has_parameters = False
+        for module in modules:
+            self._meet(self._models.add(module), module)
+            has_parameters = has_parameters or next(module.parameters(), None) is not None
+        # A loader's thread may run transforms at any time, so they belong to no step.
+        if not has_parameters and threading.current_thread() is not threading.main_thread():
+            return None
+        if self._has_optimizer and not torch.is_grad_enabled():
+            owner += " without gradients"  # Logging often makes such calls.
+        elif self._has_optimizer and has_parameters:
+            self._rise(End.OPTIMIZER)
+        if has_parameters:
+            self._rise(End.MODEL)
+        self._settings.observe(state.with_autocast(self._settings.now()))
+        self._take(_named(Kind.INPUT, owner, arguments))
+        return owner, End.MODEL if has_parameters else End.CALL
+
+    def leaving(self, owner: str, end: End, result: Any) -> None:
+        self._settings.observe(state.with_autocast(self._settings.now()))
+        self._take(_named(Kind.OUTPUT, owner, result))
+        self.end(end)
+
+    def _meet(self, initial: Named, module: Any = None) -> None:
+        self._take(initial)
+        if initial and self.operations:
+            self.operations.rename()
+        if initial and module is not None and state.rank() is not None:
+            self._follow_local_gradients(module, initial)
+
+    def _follow_local_gradients(self, module: Any, initial: Named) -> None:
+        """DDP averages a gradient after these hooks, so they see each rank's own."""
+        for key, tensor in initial:
+            if type(tensor) is torch.nn.Parameter and tensor.requires_grad:
+                hook = partial(self._local_gradient, key._replace(kind=Kind.LOCAL_GRADIENT))
+                tensor.register_post_accumulate_grad_hook(hook)
+
+    def _local_gradient(self, key: Key, parameter: Any) -> None:
+        if self._writer.is_open and parameter.grad is not None:
+            with self._writer.excusing(), reading.unobserved()():
+                self._take([(key, parameter.grad)])
+
+    # Optimizers and marks.
+
+    def expect_optimizer(self) -> None:
+        self._has_optimizer = True
+        if self._writer.resume_in_child():  # A fork that trains is a rank, and no mere helper.
+            self._number, self._models.paths = 0, {}
+            self._begin()
+
+    def stepping(self, optimizer: Any) -> bool:
+        if not _is_real():
+            return False
+        self._rise(End.OPTIMIZER)
+        parameters, initial = self._models.of_optimizer(optimizer)
+        self._meet(initial)
+        self._options = {**self._options, **state.options_of(optimizer)}
+        self._settings.observe(self._settings.now())
+        self._take(_gradients(parameters))
+        return True
+
+    def stepped(self, optimizer: Any, has_closure: bool) -> None:
+        parameters, initial = self._models.of_optimizer(optimizer)
+        self._meet(initial)
+        # Lightning and L-BFGS compute the gradients inside the step.
+        self._take([*(_gradients(parameters) if has_closure else ()), *parameters])
+        self.end(End.OPTIMIZER)
+
+    def note(self, name: str, value: Any) -> None:
+        if _is_real():
+            named = models.tensors_in(value, name)
+            self._take([(Key(Kind.NOTE, "", path), tensor) for path, tensor in named])
+
+    # Steps.
+
+    def _take(self, named: Named) -> None:
+        if not named:
+            return
+        keys, tensors = zip(*named, strict=True)
+        rows = tuple(map(Row, keys, map(fingerprints.form_of, tensors)))
+        values = fingerprints.take(tensors)
+        if self.operations:
+            self.operations.add_tensors(keys, tensors)
+        if tape := self.tapes.current():
+            tape.add(partial(self._replay, rows, values), tensors)
+        else:
+            self._write(rows, values)
+
+    def _write(self, rows: tuple[Row, ...], values: Sequence[Value]) -> None:
+        if None in values:
+            unread = label(rows[values.index(None)].key)
+            self._writer.gap(f"The {unread} could not be read: it is in no memory that we can see.")
+        self._writer.tensors(rows, values)
+
+    def _replay(self, rows: tuple[Row, ...], values: Sequence[Value], copies: Copies) -> None:
+        if self.caller is None:  # Otherwise the graph is only a part of a model.
+            self._write(rows, [replayed(value, copies) for value in values])
+
+    def _rise(self, level: End) -> None:
+        if level > self._level:
+            self._level = level
+            if 0 < self._number <= file.MOST_FOLDED:
+                if self.operations:
+                    self.operations.flush()
+                self._writer.fold()
+                self._number = 0
+                self._begin()
+
+    def end(self, end: End) -> None:
+        if end < self._level:
+            return
+        if tape := self.tapes.current():
+            tape.add(partial(self._replay_end, end, self._options))
+            return
+        with self._lock:
+            self._rise(end)
+            is_traced = self._plan.has_operations(self._number)
+            rest = self._models.unstepped(None if is_traced else self._number)
+            self._take([*_gradients(rest), *rest])
+            self._write_step(end)
+            if self._number == self._plan.last:
+                self._wait_to_be_killed()
+            self._number += 1
+            self._begin()
+
+    def _replay_end(self, end: End, options: Mapping[str, str], copies: Copies) -> None:
+        if self.caller is None:
+            self._options = dict(options)
+            self.end(end)
+
+    def _begin(self) -> None:
+        if self.operations:
+            self.operations.switch(self._plan.has_operations(self._number))
+
+    def _write_step(self, end: End) -> None:
+        if self.operations:
+            self.operations.flush()
+        states = self._generators.states(), self._settings.of_step(), self._options
+        self._writer.step(end, self._plan.has_operations(self._number), *states)
+        self._options = {}
+
+    def _exit(self) -> None:
+        with reading.unobserved()():
+            self._write_step(End.EXIT)
+
+    def _wait_to_be_killed(self) -> None:
+        """Going on could overwrite a checkpoint, and would keep the GPU from the next run."""
+        self._writer.flush(patience=600)
+        parent = os.getppid()
+        while os.getppid() == parent:
+            time.sleep(0.1)
+
+
+def _is_real() -> bool:
+    return not dispatch.is_rehearsal()() and torch.utils.data.get_worker_info() is None
+
+
+def _named(kind: Kind, owner: str, value: Any) -> Named:
+    return [(Key(kind, owner, name), tensor) for name, tensor in models.tensors_in(value)]
+
+
+def _gradients(parameters: Named) -> Named:
+    return [
+        (Key(Kind.GRADIENT, key.owner, key.name), gradient)
+        for key, parameter in parameters
+        if parameter.is_leaf and (gradient := parameter.grad) is not None
+    ]
