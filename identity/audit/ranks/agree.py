@@ -3,12 +3,12 @@
 import json
 import socket
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-from identity.audit.ranks.facts import Fact, Facts, of_this_process
+from identity.audit.ranks.facts import Fact, Facts, fact_of, of_this_process
 from identity.errors import DisagreementError, InputError, warn
 from identity.graph.launches import LaunchSet
 from identity.records import digest, from_json, incidental, record, replace, to_json
@@ -36,6 +36,17 @@ class Rank:
     def only(self, wanted: Callable[[Fact], bool]) -> "Rank":
         return replace(self, facts={name: f for name, f in self.facts.items() if wanted(f)})
 
+    def bundled(self) -> "Rank":
+        """With one fact for each bundle. Ranks that agree in these agree in all their facts."""
+        bundles: dict[str, dict[str, Fact]] = defaultdict(dict)
+        for name, fact in self.facts.items():
+            bundles[fact.bundle][name] = fact
+        facts = bundles.pop("", {})
+        for bundle, members in bundles.items():
+            optional = all(fact.optional for fact in members.values())
+            facts[bundle] = replace(fact_of(members, bundle), optional=optional, bundle=bundle)
+        return replace(self, facts=facts)
+
 
 def agree(
     values: Mapping[str, Any] | None = None,
@@ -51,7 +62,8 @@ def agree(
     Extensions, frameworks' kernels and the project's code are compared where two ranks have them.
 
     Args:
-        values: Your own, such as autotuning choices, as {name: value}.
+        values: Your own, such as autotuning choices, as {name: value}. Tensors, modules and
+            optimizers are compared by fingerprint, and a shard only with its replicas.
         launches: Launch sets, as {name: graph.launches}; True for those of all guarded graphs.
         ignore: What may differ, named as the error names it, with wildcards: "artifact eval*".
         group: A process group; by default the whole job.
@@ -60,40 +72,64 @@ def agree(
         DisagreementError: The same on every rank. It says which ranks differ, and in what.
         InputError: torch.distributed is not initialised, or this rank is not in the group.
     """
-    from identity.audit.ranks.collective import Group  # This import brings in PyTorch.
+    # These imports bring in PyTorch.
+    from identity.audit.ranks.collective import Group
+    from identity.audit.ranks.values import of_values
 
     ranks = Group(group)
     try:
         patterns = [ignore] if isinstance(ignore, str) else list(ignore)
-        facts = {
-            name: fact
-            for name, fact in of_this_process(values or {}, launches or False, ranks.ordinal)
-            if not any(_covers(pattern, name) for pattern in patterns)
-        }
-        mine = Rank(facts, None, socket.gethostname())
+
+        def is_wanted(name: str) -> bool:
+            return not any(_covers(pattern, name) for pattern in patterns)
+
+        # The first fingerprint on a GPU may load NVRTC, so the libraries are listed after it.
+        given = list(of_values(values or {}, ranks.numbers, is_wanted))
+        named = [*of_this_process(launches or False, ranks.ordinal), *given]
+        mine = Rank({name: f for name, f in named if is_wanted(name)}, None, socket.gethostname())
     except Exception as error:  # Raising here would leave the other ranks waiting.
         reason = str(error) if isinstance(error, InputError) else repr(error)
         mine = Rank({}, reason, socket.gethostname())
 
     if len(set(ranks.gather_equal(bytes.fromhex(digest(mine))))) == 1 and mine.known:
         return mine.shared_digest
-    # We send JSON, because PyTorch's object collectives would unpickle what other machines send.
-    texts = ranks.gather(zlib.compress(json.dumps(to_json(mine)).encode()))
-    everyone = [from_json(Rank, json.loads(zlib.decompress(text))) for text in texts]
 
-    def differing(wanted: Callable[[Fact], bool]) -> tuple[str, ...]:
-        theirs = (rank.only(wanted) for rank in everyone)
+    def exchange(rank: Rank) -> list[Rank]:
+        # We send JSON, because PyTorch's object collectives would unpickle what others send.
+        texts = ranks.gather(zlib.compress(json.dumps(to_json(rank)).encode()))
+        return [from_json(Rank, json.loads(zlib.decompress(text))) for text in texts]
+
+    def differing(everyone: Sequence[Rank], *, advisory: bool = False) -> tuple[str, ...]:
+        theirs = (rank.only(lambda fact: fact.advisory == advisory) for rank in everyone)
         return tuple(disagreements(zip(ranks.numbers, theirs, strict=True)))
 
-    if not (lines := differing(lambda fact: not fact.advisory)):
-        if doubts := differing(lambda fact: fact.advisory):
-            title = "the ranks differ in variables that may change results:"
-            warn("\n  ".join([title, *abridged(doubts, _LINES_SHOWN)]), once=doubts)
-        return mine.shared_digest
-    message = "\n  ".join([f"the {len(texts)} ranks do not agree:", *abridged(lines, _LINES_SHOWN)])
+    everyone = exchange(mine.bundled())
+    lines = differing(everyone)
+    # Every rank decides this from the same data, so either all exchange again or none does.
+    if lines and any(fact.bundle for rank in everyone for fact in rank.facts.values()):
+        lines = differing(exchange(mine))
+    if lines:
+        raise DisagreementError(_message(everyone, lines), lines)
+    if doubts := differing(everyone, advisory=True):
+        title = "the ranks differ in variables that may change results:"
+        warn("\n  ".join([title, *abridged(doubts, _LINES_SHOWN)]), once=doubts)
+    return mine.shared_digest
+
+
+def _message(everyone: Sequence[Rank], lines: Sequence[str]) -> str:
+    shown = abridged(lines, _LINES_SHOWN)
+    # One rank's many differences must not hide that another rank differs too.
+    if rest := Counter(line.partition(": ")[0] for line in lines[_LINES_SHOWN:]):
+        shown[-1] += ": " + some([f"{n} on {who}" for who, n in rest.items()], _RANKS_SHOWN)
+    message = "\n  ".join([f"the {len(everyone)} ranks do not agree:", *shown])
     if not any(rank.failure for rank in everyone):
         message += "\nMake them the same, or pass the names of what may differ as ignore=[...]."
-    raise DisagreementError(message, lines)
+    if any(".running_mean" in line or ".running_var" in line for line in lines):
+        message += (
+            "\nIn training, each rank's BatchNorm has statistics of its own: "
+            'ignore=["value *.running_*"].'
+        )
+    return message
 
 
 def _covers(pattern: str, name: str) -> bool:

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -36,32 +36,30 @@ class Fact:
     optional: bool = added(default=False)
     # It is not known to change results, so a difference is only warned of.
     advisory: bool = added(default=False)
+    # A model has thousands of facts, so those of one bundle are first compared by a joint digest.
+    bundle: str = added(default="")
 
 
 Facts = Mapping[str, Fact]
 Named = Iterator[tuple[str, Fact]]
 
 
-def of_this_process(
-    values: Mapping[str, Any], launches: Mapping[str, LaunchSet] | bool, ordinal: int | None
-) -> Named:
+def of_this_process(launches: Mapping[str, LaunchSet] | bool, ordinal: int | None) -> Named:
     """`ordinal` is this rank's GPU; without one, every model that it sees counts."""
     runtime = gather.runtime()
     yield from of_runtime(
         runtime, runtime.devices if ordinal is None else [device.describe(ordinal)]
     )
     for policy in policies.live(ordinal):
-        yield from _flatten(f"policy {policy.name}", _record_of(policy.name, ordinal))
+        yield from flatten(f"policy {policy.name}", _record_of(policy.name, ordinal))
     yield from _of_kernels(registry.kernels())
     for name, digests in sorted(registry.served().items()):
-        yield f"artifact {name}", _fact(digests, " and ".join(f"{d:.12}" for d in digests))
+        yield f"artifact {name}", fact_of(digests, " and ".join(f"{d:.12}" for d in digests))
     if isinstance(launches, bool):
         graphs = runtime.live.graphs if launches and runtime.live else ()
         launches = {f"#{number}": graph.launches for number, graph in enumerate(graphs)}
-    for name, launch_set in _named(launches, "launches"):
+    for name, launch_set in items_of(launches, "launches"):
         yield from _launches(f"launches {name}", launch_set)
-    for name, value in _named(values, "values"):
-        yield from _flatten(f"value {name}", value)
 
 
 def of_runtime(runtime: Runtime, devices: Iterable[device.Device]) -> Named:
@@ -73,22 +71,22 @@ def of_runtime(runtime: Runtime, devices: Iterable[device.Device]) -> Named:
     for name, found in copies.items():
         shown = " and ".join(sorted({copy.version or "of no known version" for copy in found}))
         contents = sorted({copy.sha256 or "" for copy in found})
-        yield name, _fact(contents, shown) if all(contents) else Fact(None, shown)
+        yield name, fact_of(contents, shown) if all(contents) else Fact(None, shown)
     if driver := runtime.driver:
         shown = "{} for CUDA {}.{}".format(driver.kernel_module or "?", *driver.api)
-        yield "driver", _fact(driver, shown) if driver.libcuda else Fact(None, shown)
-    if models := {_fact(model).value: model for model in devices}:
+        yield "driver", fact_of(driver, shown) if driver.libcuda else Fact(None, shown)
+    if models := {fact_of(model).value: model for model in devices}:
         names = sorted(
             f"{m.name} ({m.multiprocessors} SMs, {m.memory >> 20} MiB)" for m in models.values()
         )
-        yield "device", _fact(sorted(map(str, models)), " and ".join(names))
+        yield "device", fact_of(sorted(map(str, models)), " and ".join(names))
     host = {"machine": runtime.host.machine, "python": runtime.host.python}
     for name, text in {**runtime.frameworks, **host}.items():
-        yield name, _fact(text, spell(text))
+        yield name, fact_of(text, spell(text))
     for name, text in runtime.environment.items():
         is_asked_for = any(fnmatchcase(name, pattern) for pattern in runtime.patterns)
         matters = is_asked_for or name in AFFECT_RESULTS
-        yield name, replace(_fact(text, spell(text)), advisory=not matters)
+        yield name, replace(fact_of(text, spell(text)), advisory=not matters)
     yield from _optional(_of_code(runtime))
     for name, value in ((runtime.live and runtime.live.settings) or {}).items():
         # The others are settings of the CPU, which nodes with the same GPUs need not share.
@@ -127,7 +125,7 @@ def _optional(pairs: Iterable[tuple[str, str | None]]) -> Named:
         else:
             values[name].add(value)
     for name, found in values.items():
-        fact = _fact(sorted(found), " and ".join(map(spell, sorted(found))))
+        fact = fact_of(sorted(found), " and ".join(map(spell, sorted(found))))
         yield name, replace(fact, optional=True)
 
 
@@ -143,35 +141,42 @@ def _launches(title: str, launch_set: LaunchSet) -> Named:
     for kernel in launch_set.kernels:
         by_name[brief(kernel.symbol, _WIDTH)].append(kernel)
     for name, kernels in by_name.items():
-        yield f"{title} {name}", _fact(kernels, count(len(kernels), "launch", "launches"))
+        yield f"{title} {name}", fact_of(kernels, count(len(kernels), "launch", "launches"))
 
 
-def _named(given: Mapping[str, Any], argument: str) -> Iterable[tuple[str, Any]]:
+def items_of(given: Mapping[str, Any], argument: str) -> Iterable[tuple[str, Any]]:
     if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
         raise InputError(f"{argument} should be {{name: value}}, not {given!r:.60}")
     return given.items()
 
 
-def _flatten(name: str, value: Any) -> Named:
+def flatten(name: str, value: Any, set_aside: Callable[[str, Any], bool] | None = None) -> Named:
+    """What is not a plain value is offered to `set_aside`, which says whether it has taken it."""
     if is_record(value):
-        yield name, _fact(value.__domain__, value.__domain__)
+        yield name, fact_of(value.__domain__, value.__domain__)
         digested = digested_fields(value)
         for field, role in roles(type(value)).items():
             if role is Role.OR_UNKNOWN and getattr(value, field) is None:
                 yield f"{name}.{field}", Fact(None, "unknown")
             elif field in digested:
-                yield from _flatten(f"{name}.{field}", getattr(value, field))
+                yield from flatten(f"{name}.{field}", getattr(value, field), set_aside)
     elif isinstance(value, Mapping) and value:
         # Tuning tables are often keyed by shape. Brackets keep {"a.b": 1} from {"a": {"b": 1}}.
         for key, item in value.items():
             plain = isinstance(key, str) and key.isidentifier()
-            yield from _flatten(f"{name}.{key}" if plain else f"{name}[{key!r}]", item)
+            yield from flatten(f"{name}.{key}" if plain else f"{name}[{key!r}]", item, set_aside)
     else:
         try:
-            yield name, _fact(value)
+            yield name, fact_of(value)
         except InputError as error:
-            raise InputError(f"{name}: {error}") from None
+            # A list of plain values is one fact, and released digests depend on that.
+            if set_aside and isinstance(value, list | tuple):
+                for index, item in enumerate(value):
+                    yield from flatten(f"{name}[{index}]", item, set_aside)
+            elif not (set_aside and set_aside(name, value)):
+                more = "; agree() also takes tensors, modules and optimizers" if set_aside else ""
+                raise InputError(f"{name}: {error}{more}") from None
 
 
-def _fact(value: object, shown: str | None = None) -> Fact:
+def fact_of(value: object, shown: str | None = None) -> Fact:
     return Fact(hashlib.sha256(frame_value(value)).hexdigest(), f"{shown or repr(value):.{_WIDTH}}")
