@@ -19,6 +19,7 @@ _COMMANDS = (
     "diff",
     "keygen",
     "ledger",
+    "reproduce",
     "run",
     "selftest",
     "verify",

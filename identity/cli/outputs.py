@@ -19,6 +19,11 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | str | 
         taken.add(os.path.realpath(output))
 
 
+def check_script(script: str, is_module: bool) -> None:
+    if not (is_module or script == "-" or os.path.exists(script)):
+        raise InputError(f"{script} cannot be run: there is no such file")
+
+
 def spare_other_files(*, report: Path | None = None, page: Path | None = None) -> None:
     """A slip such as `audit -o *.cu` or `diff --html *.json` must not overwrite an input."""
     for output, what, beginning in ((report, "report", b"{"), (page, "page", b"<")):

@@ -4,8 +4,10 @@ The command becomes a plain `python SCRIPT`, by exec, so that nothing of it is l
 the script and its exit status, signals or tracebacks. startup/sitecustomize.py does the rest.
 """
 
+import json
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -15,9 +17,10 @@ from identity.audit.collect import environment
 from identity.audit.running import monitor
 from identity.audit.running.orders import Orders
 from identity.cli.flags import FILE
-from identity.cli.outputs import check_outputs
+from identity.cli.outputs import check_outputs, check_script
 from identity.errors import InputError
 from identity.policies import rules
+from identity.trace.plan import Plan, ranges
 
 _DEFAULT = Path("identity-report.json")
 # These variables hold the rank and the number of ranks, under torchrun, Open MPI, MPICH and srun.
@@ -43,6 +46,14 @@ _RANKS = {
     help="What the replay of a stale graph does; by default, raise.",
 )
 @click.option("--rules", "rules_file", type=FILE, help="Record the variables that these rules add.")
+@click.option("--trace", is_flag=True, help="Record each step's tensors, for `diff`.")
+@click.option(
+    "--trace-ops",
+    metavar="STEPS",
+    multiple=True,
+    help="Trace, and record each operation of these steps too, such as 7 or 0,5-9.",
+)
+@click.option("--plan", "given_plan", hidden=True)  # `reproduce` asks for more than users can.
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as with python -m.")
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
@@ -50,23 +61,38 @@ def command(
     output: Path | None,
     on_stale: Literal["raise", "warn"] | None,
     rules_file: Path | None,
+    trace: bool,
+    trace_ops: tuple[str, ...],
+    given_plan: str | None,
     is_module: bool,
     script: str,
     args: tuple[str, ...],
 ) -> None:
     """Run SCRIPT under identity.install(), and keep an audit report of it and its workers."""
-    if not (is_module or script == "-" or os.path.exists(script)):
-        raise InputError(f"{script} cannot be run: there is no such file")
+    check_script(script, is_module)
     report = _of_this_rank(output or _DEFAULT)
     check_outputs([report], [script, *args, rules_file])
     python = [sys.executable, *_python_options(), "-m" if is_module else "--"]
     patterns = rules.read(rules_file).variables if rules_file else environment.site_patterns()
+    plan = _plan(report, trace_ops) if trace or trace_ops else None
+    if given_plan:
+        plan = Plan(*json.loads(given_plan))
 
     if outer := sys.modules.get("identity.audit.running.recorder"):  # This is in another job.
         outer.stop()
     orders = Orders(os.getpid(), str(report.absolute()), output is None, on_stale, patterns)
-    orders = orders._replace(folder=monitor.start(orders))
+    orders = orders._replace(folder=monitor.start(orders), trace=plan)
     os.execve(sys.executable, [*python, script, *args], orders.added_to(os.environ))
+
+
+def _plan(report: Path, steps: Sequence[str]) -> Plan:
+    from identity.audit.document import is_replaceable
+    from identity.trace import folder
+
+    operations = [each for text in steps for each in ranges(text)]
+    if not is_replaceable(report):
+        raise InputError(f"a trace is kept beside its report, so {report} must be a plain file")
+    return folder.begin(report, operations)
 
 
 def _of_this_rank(path: Path) -> Path:

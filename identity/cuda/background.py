@@ -55,7 +55,9 @@ class Context:
         self, function: object, blocks: int, threads: int, stream: int, parameters: int
     ) -> None:
         """`parameters` is the address of an array of pointers to the kernel's arguments."""
-        self._call("cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, 0, stream, parameters, 0)
+        self._call(
+            "cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, 0, stream, parameters, 0
+        )
 
     def copy_to_host(self, target: int, source: int, size: int, stream: int) -> None:
         self._call("cuMemcpyDtoHAsync", target, source, size, stream)

@@ -61,9 +61,7 @@ def pytree(torch: Any) -> Any:
 
     ((path, leaf),), structure = _pytree.tree_flatten_with_path({"a": [1]}, lambda node: False)
     require((_pytree.keystr(path), leaf) == ("['a'][0]", 1))
-    require(
-        _pytree.tree_map_only(int, str, _pytree.tree_unflatten([2], structure)) == {"a": ["2"]}
-    )
+    require(_pytree.tree_map_only(int, str, _pytree.tree_unflatten([2], structure)) == {"a": ["2"]})
     return _pytree
 
 

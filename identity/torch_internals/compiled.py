@@ -107,13 +107,11 @@ class Launch(NamedTuple):
 def hook_triton_kernels(kernels: Any, undo: ExitStack, around: Callable[[Launch], Any]) -> None:
     def run(original: Any, kernel: Any, /, *arguments: Any, **keywords: Any) -> Any:
         signature = kernel.triton_meta["signature"]
-        changed = kernel.mutated_arg_names
-        names = [f"in_{n}" if n in changed and n.startswith("out_") else n for n in signature]
         return around(
             Launch(
                 lambda: original(kernel, *arguments, **keywords),
                 kernel.inductor_meta.get("kernel_name"),
-                [name for name, of in zip(names, signature.values(), strict=True) if of != "constexpr"],
+                [name for name, kind in signature.items() if kind != "constexpr"],
                 arguments,
                 lambda: str(kernel.launchers[0].config),
             )

@@ -75,7 +75,12 @@ def _stack(torch: Any) -> tuple[Callable[..., Any], ...]:
     c = torch._C
     size = c._len_torch_dispatch_stack
     require(isinstance(size(), int))
-    return size, c._get_dispatch_stack_at, c._push_on_torch_dispatch_stack, c._pop_torch_dispatch_stack
+    return (
+        size,
+        c._get_dispatch_stack_at,
+        c._push_on_torch_dispatch_stack,
+        c._pop_torch_dispatch_stack,
+    )
 
 
 @part("tell a run from a compiler's trace of it")
@@ -150,7 +155,9 @@ def intercept(torch: Any) -> Callable[[ExitStack, str, Callable[..., Any]], None
         operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
 
         def whole(*arguments: Any, **keywords: Any) -> Any:
-            if torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PythonDispatcher):
+            if torch._C._dispatch_tls_is_dispatch_key_included(
+                torch._C.DispatchKey.PythonDispatcher
+            ):
                 return operator.decompose(*arguments, **keywords)  # The compiler has its own.
             return operator._op_dk(composite, *arguments, **keywords)
 

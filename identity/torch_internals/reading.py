@@ -10,7 +10,11 @@ from identity.torch_internals.parts import part, require
 @part("read tensors unobserved")
 def unobserved(torch: Any) -> Callable[[], AbstractContextManager[None]]:
     """Gives a block in which no mode, no subclass and no autocast sees an operation."""
-    guards = torch._C.DisableTorchFunction, torch._C._DisableTorchDispatch, torch._C._DisableFuncTorch
+    guards = (
+        torch._C.DisableTorchFunction,
+        torch._C._DisableTorchDispatch,
+        torch._C._DisableFuncTorch,
+    )
 
     class Unobserved:
         def __enter__(self) -> None:

@@ -72,7 +72,11 @@ class Encoder:
 
     def step(self, end: End, has_operations: bool, *states: Mapping[str, object]) -> bytes:
         changes = [
-            {name: now.get(name) for name in chain(now, before) if now.get(name) != before.get(name)}
+            {
+                name: now.get(name)
+                for name in chain(now, before)
+                if now.get(name) != before.get(name)
+            }
             if now != before
             else {}
             for now, before in zip(states, self._states, strict=True)

@@ -119,9 +119,9 @@ class Step(NamedTuple):
 
 
 def label(key: Key) -> str:
-    """Such as "gradient of mixer.weight", "output of Net" or "input ids of Net"."""
+    """Such as "mixer.weight.grad", "output of Net" or "input ids of Net"."""
     if key.kind in (Kind.INPUT, Kind.OUTPUT):
         return " ".join(filter(None, [key.kind, key.name, "of", key.owner]))
-    if key.kind in (Kind.INITIAL, Kind.LOCAL_GRADIENT, Kind.GRADIENT):
-        return f"{key.kind} of {key.name}"
-    return f"{key.kind} {key.name}"
+    if key.kind == Kind.LOCAL_GRADIENT:
+        return f"{key.name}.grad (local)"
+    return f"{key.name}.grad" if key.kind == Kind.GRADIENT else key.name

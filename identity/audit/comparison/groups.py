@@ -8,6 +8,7 @@ from identity.audit.comparison.reports import compare
 from identity.audit.model import Report
 from identity.records import record
 from identity.text import count, some
+from identity.trace.divergence.result import Divergence
 
 
 @record("identity.report-group")
@@ -25,19 +26,24 @@ class Comparison:
     verdict: str
     odd: tuple[str, ...]  # the reports outside a group that is larger than any other
     groups: tuple[Group, ...]  # largest first
+    # The rest is what the reports' traces show.
+    divergence: Divergence | None = None
+    steps_agreed: int | None = None
+    nondeterministic: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
 
 
-def group(reports: Mapping[str, Report]) -> Comparison:
+def group(reports: Mapping[str, Report], *, with_results: bool = False) -> Comparison:
     """Two or more reports, by name. Of groups of one size, the first given is the reference."""
     members: dict[str, list[str]] = {}
     for name, report in reports.items():
         members.setdefault(report.digest, []).append(name)
     ranked = sorted(members.items(), key=lambda item: -len(item[1]))
-    result = _against_first(ranked, reports)
+    result = _against_first(ranked, reports, with_results)
     if result.same and len(ranked) > 2:
         # Two reports that are the same as an older one can still differ from each other.
         ranked.sort(key=lambda item: _detail(reports[item[1][0]]), reverse=True)
-        return _against_first(ranked, reports)
+        return _against_first(ranked, reports, with_results)
     return result
 
 
@@ -49,7 +55,7 @@ def _detail(report: Report) -> tuple[object, ...]:
 
 
 def _against_first(
-    ranked: Sequence[tuple[str, list[str]]], reports: Mapping[str, Report]
+    ranked: Sequence[tuple[str, list[str]]], reports: Mapping[str, Report], with_results: bool
 ) -> Comparison:
     (identity, usual), *rest = ranked
     reference, others, alike = reports[usual[0]], [], []
@@ -66,10 +72,11 @@ def _against_first(
     same = not any(change.matters for group in groups for change in group.changes)
     has_majority = others and len(usual) > len(others[0].members)
     odd = tuple(name for name in reports if name not in usual) if has_majority else ()
-    return Comparison(same, _verdict(groups, odd, list(reports.values())), odd, groups)
+    compared = scope.statement(list(reports.values()), with_results=with_results)
+    return Comparison(same, _verdict(groups, odd, compared), odd, groups)
 
 
-def _verdict(groups: Sequence[Group], odd: Sequence[str], reports: Sequence[Report]) -> str:
+def _verdict(groups: Sequence[Group], odd: Sequence[str], compared: str) -> str:
     total = sum(len(group.members) for group in groups)
     if odd:
         verb = "is the odd one" if len(odd) == 1 else "are the odd ones"
@@ -81,4 +88,4 @@ def _verdict(groups: Sequence[Group], odd: Sequence[str], reports: Sequence[Repo
         return f"{count(known, 'difference')} can change results."
     if serious:
         return "Nothing is known to differ, but with unknown parts they cannot be called the same."
-    return f"The same, as far as they were compared.\n{scope.statement(reports)}"
+    return f"The same, as far as they were compared.\n{compared}"

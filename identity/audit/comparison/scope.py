@@ -103,7 +103,7 @@ def _as_released(policy: LivePolicy) -> LivePolicy:
     return replace(policy, digest=sha256, fields=fields, defaults={})
 
 
-def statement(reports: Sequence[Report]) -> str:
+def statement(reports: Sequence[Report], *, with_results: bool = False) -> str:
     """What the comparison of these reports has covered, and what it has not."""
     lives = [report.runtime.live for report in reports]
     covered = {
@@ -120,8 +120,7 @@ def statement(reports: Sequence[Report]) -> str:
     codes = {finding.code for report in reports for finding in report.findings}
     done = [name for name, is_covered in covered.items() if is_covered]
     left = [
-        "the results themselves",
-        "arguments and data",
+        *([] if with_results else ["the results themselves", "arguments and data"]),
         *(name for name in covered if name not in done),
         "installed packages outside the GPU stack",
         "an autotuner's choices",

@@ -16,6 +16,7 @@ from identity.cli.views import layout, picture
 from identity.cli.views.text import summary
 from identity.findings import Finding, Severity
 from identity.graph.launches import LaunchSet
+from identity.trace.divergence.result import Outcome
 from identity.text import printable, some
 
 
@@ -44,7 +45,9 @@ def of_report(report: Report, baseline: tuple[str, Report, Sequence[Change]] | N
     )
 
 
-def of_comparison(comparison: Comparison, reports: Mapping[str, Report]) -> str:
+def of_comparison(
+    comparison: Comparison, reports: Mapping[str, Report], outcome: Outcome | None = None
+) -> str:
     holders: dict[Finding, list[str]] = {}
     for name, report in reports.items():
         for finding in report.findings:

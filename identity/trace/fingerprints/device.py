@@ -66,7 +66,10 @@ class Device:
         """Copy what a replay on this stream has written, before the next one overwrites it."""
         with self._lock:
             board, first = self._live.reserve(captured.memory.used)
-            target, size = board.memory.results + first * CELL_SIZE, captured.memory.used * CELL_SIZE
+            target, size = (
+                board.memory.results + first * CELL_SIZE,
+                captured.memory.used * CELL_SIZE,
+            )
             self._context.copy_to_host(target, captured.memory.results, size, stream)
         return {captured: (board, first)}
 

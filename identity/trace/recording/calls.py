@@ -106,7 +106,7 @@ def of_operator(
         is_late = written[0].is_cpu if written else str(given.get("device")) == "cpu"
     draws = known.is_seeded and (given.get("dropout_p") or "dropout_p" not in known.names)
     return Call(
-        *(known.name, known.source, run, ", ".join(plain), read, written, ()),
+        *(known.name, known.source, run, "; ".join(plain), read, written, ()),
         *(known.role, known.scratch, is_late, _generator(given) if draws else None),
     )
 
@@ -125,17 +125,16 @@ def _generator(given: dict[str, Any]) -> Any:
 def of_compiled_kernel(launch: Launch, name: str) -> Call:
     """Inductor's names say what is read. It passes a user's own kernel on under other names."""
     read, written, perhaps_read, plain = [], [], [], []
-    names = launch.parameters if len(launch.parameters) == len(launch.arguments) else None
     for at, value in enumerate(launch.arguments):
-        parameter = names[at] if names else str(at)
+        parameter = launch.parameters[at] if at < len(launch.parameters) else str(at)
         if not isinstance(value, torch.Tensor):
             plain.append(f"{parameter}={value}")
         elif parameter.startswith("in_ptr"):
             read.append(value)
-        else:
+        elif not parameter.startswith(("ws_ptr", "sem_ptr")):
             written.append(value)
-            (read if parameter.startswith("in_out") else perhaps_read).append(value)
-    arguments = ", ".join(plain)
+            (perhaps_read if parameter.startswith("out_ptr") else read).append(value)
+    arguments = "; ".join(plain)
     return Call(
         name, Source.COMPILED, launch.run, arguments, read, written, perhaps_read, code=launch.code
     )
@@ -145,8 +144,10 @@ def of_triton_kernel(
     name: str, run: Callable[[], Any], given: dict[str, Any], code: Callable[[], str]
 ) -> Call:
     """It may read and write any tensor. Constants are left to `code`, since they are compiled in."""
-    tensors = [each for value in given.values() for each in tensors_of(getattr(value, "base", value))]
-    plain = ", ".join(f"{name}={value}" for name, value in given.items() if _is_plain(value))
+    tensors = [
+        each for value in given.values() for each in tensors_of(getattr(value, "base", value))
+    ]
+    plain = "; ".join(f"{name}={value}" for name, value in given.items() if _is_plain(value))
     return Call(name, Source.TRITON, run, plain, tensors, tensors, code=code)
 
 

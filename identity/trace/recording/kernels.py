@@ -76,7 +76,9 @@ def _hook_triton(triton: Any, undo: ExitStack, operations: "Operations", writer:
                 fixed = {key: given.pop(key) for key in list(given) if key in constants}
                 for option in set(given) - set(kernel.arg_names):
                     del given[option]
-                call = calls.of_triton_kernel(name, launch, given, partial(_code, kernel, fixed, ran))
+                call = calls.of_triton_kernel(
+                    name, launch, given, partial(_code, kernel, fixed, ran)
+                )
             return operations.record(call) if call else launch()
 
     # An autotuner's trials are inside its own run, where our mode is off.

@@ -53,7 +53,9 @@ class Memory:
                 storage, start = self._storage(part, found[0], found[1].address, False)
                 storage.names[start] = name
 
-    def _storage(self, tensor: Any, ordinal: int, address: int, is_new: bool) -> tuple[Storage, int]:
+    def _storage(
+        self, tensor: Any, ordinal: int, address: int, is_new: bool
+    ) -> tuple[Storage, int]:
         """Several storages may stand for one block, as Inductor's graphs have it."""
         start, held = tensor.storage_offset() * tensor.itemsize, tensor.untyped_storage()
         known = self._storages.get(key := (ordinal, address - start))
@@ -89,7 +91,12 @@ class Memory:
             is_kept = self.sees_all_writes and ordinal != HOST and role != Role.REPEATED
             value = storage.values.get((start, layout)) if is_kept and not afresh else None
             row = [role, storage.number, start, start + layout.extent, _is_dense(layout)]
-            row += fingerprints.form_of(tensor), tensor.stride(), storage.names.get(start, ""), value
+            row += (
+                fingerprints.form_of(tensor),
+                tensor.stride(),
+                storage.names.get(start, ""),
+                value,
+            )
             rows.append(row)
             if value is None and is_readable:
                 wanted.append((ordinal, Span(address, layout, 0)))

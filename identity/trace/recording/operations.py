@@ -202,7 +202,9 @@ class Operations:
         if self._plan.repeat and repeating.can_repeat(call, is_captured):
             operands += self._repeat(call, is_captured)
         settings = self._settings.now()
-        return Operation(call.name, call.source, place, call.arguments, (), settings, random, operands)
+        return Operation(
+            call.name, call.source, place, call.arguments, (), settings, random, operands
+        )
 
     def _repeat(self, call: Call, is_captured: bool) -> list[Operand]:
         found = []
@@ -211,7 +213,9 @@ class Operations:
             for _ in range(_REPEATS):
                 with repeating.undone(call.written, generators):
                     uses = _results(call, call.run())
-                    again = [(t, Role.REPEATED, True) for t, role, _ in uses if role == Role.WRITTEN]
+                    again = [
+                        (t, Role.REPEATED, True) for t, role, _ in uses if role == Role.WRITTEN
+                    ]
                     found += self._memory.operands([*_written(call, Role.REPEATED), *again])
         except torch.OutOfMemoryError:
             self._writer.gap(f"There was not the memory to run {call.name} again.")
@@ -222,7 +226,10 @@ class Operations:
 
     def _after(self, call: Call, operation: Operation, result: Any, launched: list[str]) -> None:
         operands, storages = list(operation.operands), []
-        for uses, are_results in (_written(call, Role.WRITTEN), False), (_results(call, result), True):
+        for uses, are_results in (
+            (_written(call, Role.WRITTEN), False),
+            (_results(call, result), True),
+        ):
             if uses:
                 operands += self._memory.operands(uses, are_results=are_results)
                 storages += self._memory.written

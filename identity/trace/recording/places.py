@@ -96,7 +96,9 @@ class Places:
     def _of_nodes(self, outer: Place, nodes: Nodes, sources: tuple[str, ...]) -> Place:
         found = [nodes[name] for name in sources if name in nodes]
         if not found:  # Inductor's kernels for the CPU have only their names to go by.
-            named = [node for node in nodes.values() if f"_{node.target.rstrip('_')}_" in self.called]
+            named = [
+                node for node in nodes.values() if f"_{node.target.rstrip('_')}_" in self.called
+            ]
             found = [node for node in named if _ACCUMULATES.search(node.target)] or named
             if len({(*node.frames[:1], node.module) for node in found}) != 1:
                 return outer

@@ -100,10 +100,11 @@ class Settings:
         return dict(zip(names, (", ".join(dict.fromkeys(v)) for v in values), strict=True))
 
 
-def with_autocast(settings: Mapping[str, str]) -> Mapping[str, str]:
+def of_call(settings: Mapping[str, str]) -> Mapping[str, str]:
     enabled = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
     types = " ".join(str(torch.get_autocast_dtype(on)).removeprefix("torch.") for on in enabled)
-    return {**settings, "autocast": types} if types else settings
+    device = "cuda" if torch.cuda.is_initialized() else "cpu"
+    return {**settings, "autocast": types or "off", "device": device}
 
 
 def options_of(optimizer: Any) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Divides a program into steps, and takes the tensors of each."""
 
 import os
+import signal
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -45,7 +46,9 @@ class Tracer:
 
     # Calls.
 
-    def entering(self, owner: str, modules: Sequence[Any], arguments: Any) -> tuple[str, End] | None:
+    def entering(
+        self, owner: str, modules: Sequence[Any], arguments: Any
+    ) -> tuple[str, End] | None:
         """Gives what `leaving` needs, or None if this is no call to record."""
         if not _is_real() or dispatch.autograd().task() != -1:  # A checkpoint is run again.
             return None
@@ -62,12 +65,12 @@ class Tracer:
             self._rise(End.OPTIMIZER)
         if has_parameters:
             self._rise(End.MODEL)
-        self._settings.observe(state.with_autocast(self._settings.now()))
+        self._settings.observe(state.of_call(self._settings.now()))
         self._take(_named(Kind.INPUT, owner, arguments))
         return owner, End.MODEL if has_parameters else End.CALL
 
     def leaving(self, owner: str, end: End, result: Any) -> None:
-        self._settings.observe(state.with_autocast(self._settings.now()))
+        self._settings.observe(state.of_call(self._settings.now()))
         self._take(_named(Kind.OUTPUT, owner, result))
         self.end(end)
 
@@ -139,7 +142,7 @@ class Tracer:
     def _write(self, rows: tuple[Row, ...], values: Sequence[Value]) -> None:
         if None in values:
             unread = label(rows[values.index(None)].key)
-            self._writer.gap(f"The {unread} could not be read: it is in no memory that we can see.")
+            self._writer.gap(f"This could not be read, and is not compared: {unread}.")
         self._writer.tensors(rows, values)
 
     def _replay(self, rows: tuple[Row, ...], values: Sequence[Value], copies: Copies) -> None:
@@ -199,6 +202,7 @@ class Tracer:
         parent = os.getppid()
         while os.getppid() == parent:
             time.sleep(0.1)
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def _is_real() -> bool:
