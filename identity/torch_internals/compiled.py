@@ -9,7 +9,7 @@ from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from identity.patching import replace, wrap
-from identity.torch_internals.parts import part, require
+from identity.torch_internals.parts import part
 
 DYNAMO = "torch._dynamo.output_graph"
 TRITON_KERNELS = "torch._inductor.runtime.triton_heuristics"
@@ -38,20 +38,6 @@ def pass_through(torch: Any) -> Callable[[Any], None]:
 def is_function(compiled: Any) -> bool:
     """Whether torch.compile has made a function, and not a module, a class or a decorator."""
     return isinstance(compiled, FunctionType) and hasattr(compiled, "_torchdynamo_orig_callable")
-
-
-@part("see an optimizer's steps")
-def hook_optimizer_steps(torch: Any) -> Callable[[ExitStack, Callable[[Any], Any]], None]:
-    """Each class's `step` is wrapped when it is first used. Dynamo would trace a global hook."""
-    optimizer = torch.optim.Optimizer
-    original = vars(optimizer)["profile_hook_step"]
-    require(isinstance(original, staticmethod))
-
-    def hook(undo: ExitStack, wrapped: Callable[[Any], Any]) -> None:
-        optimizer.profile_hook_step = staticmethod(lambda step: wrapped(original(step)))
-        undo.callback(setattr, optimizer, "profile_hook_step", original)
-
-    return hook
 
 
 class Node(NamedTuple):

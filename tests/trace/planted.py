@@ -32,16 +32,31 @@ jitter.register_fake(torch.empty_like)
 jitter.register_autograd(lambda context, gradient: gradient)
 
 
+if is_gpu:
+    import triton
+    import triton.language as tl
+
+    @triton.jit
+    def total(x, out, count, BLOCK: tl.constexpr):
+        sums = tl.zeros([BLOCK], tl.float32)
+        for start in range(0, count, BLOCK):
+            sums += tl.load(x + start + tl.arange(0, BLOCK))
+        tl.store(out, tl.sum(sums))
+
+
 class Mixer(nn.Module):
     def __init__(self):
         super().__init__()
         self.weight = nn.Parameter(torch.randn(64, 64) / 8)
 
-    def forward(self, x, rows):
+    def forward(self, x, rows, other):
         x = x @ self.weight  # the product
         if is_gpu:
+            scale, block = x.new_empty(1), 1024 if other == "kernel" else 128
+            total[(1,)](x.detach(), scale, x.numel(), BLOCK=block)  # the sum
+            x = x + scale / 1000
             return torch.zeros_like(x).index_add(0, rows, x)  # the atomics
-        return jitter(x)  # the jitter
+        return jitter(x) + x * 1e-39 * 1e38  # the jitter, and numbers that may be flushed to zero
 
 
 class Net(nn.Module):
@@ -49,11 +64,11 @@ class Net(nn.Module):
         super().__init__()
         self.first, self.mixer, self.last = nn.Linear(32, 64), Mixer(), nn.Linear(64, 8)
 
-    def forward(self, x, rows, other=False):
+    def forward(self, x, rows, other):
         x = self.first(x)  # the first layer
-        x = x.tanh() if other else x.relu()  # the activation
+        x = x.tanh() if other == "program" else x.relu()  # the activation
         x = nn.functional.dropout(x, 0.1)  # the dropout
-        return self.last(self.mixer(x, rows))
+        return self.last(self.mixer(x, rows, other))
 
 
 def write_unseen(tensor):
@@ -62,7 +77,9 @@ def write_unseen(tensor):
         return
     from cuda.bindings import driver
 
-    driver.cuMemsetD32Async(tensor.data_ptr(), 0x3F000000, 1, torch.cuda.current_stream().cuda_stream)
+    driver.cuMemsetD32Async(
+        tensor.data_ptr(), 0x3F000000, 1, torch.cuda.current_stream().cuda_stream
+    )
 
 
 def train(x, rows, other):
@@ -76,7 +93,7 @@ def replay(x, rows, other):
     """As servers do, it keeps a graph for each thing that a capture would fix."""
     statics[0].copy_(x)
     statics[1].copy_(rows)
-    if (key := (other, torch.get_float32_matmul_precision(), now if planted("kernel") else 0)) not in graphs:
+    if (key := (other, torch.get_float32_matmul_precision())) not in graphs:
         graphs[key] = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graphs[key]):
             train(*statics, other)
@@ -112,7 +129,8 @@ with side:
         else:
             torch.set_flush_denormal(planted("setting"))
         optimizer.zero_grad()
+        other = plant if planted("program") or planted("kernel") else ""
         step = replay if form == "graphed" and now else train
-        step(batch.to(device), rows % 3 if planted("nondeterministic") else rows, planted("program"))
+        step(batch.to(device), rows % 3 if planted("nondeterministic") and is_gpu else rows, other)
 
 print([parameter.double().sum().item().hex() for parameter in net.parameters()])

@@ -41,9 +41,9 @@ def attach(plan: Plan, writer: Writer, undo: ExitStack) -> None:
         hooks = _Hooks(Tracer(plan, writer, undo), writer)
     optimizer = torch.optim.Optimizer
     replace(undo, torch.nn.Module, "__call__", hooks.module_call(torch.nn.Module.__call__))
-    wrap(undo, optimizer, "__init__", hooks.optimizer_made)
+    for name in "__init__", "__setstate__":
+        wrap(undo, optimizer, name, functools.partial(hooks.optimizer_made, undo))
     wrap(undo, torch, "compile", hooks.compile)
-    compiled.hook_optimizer_steps()(undo, hooks.optimizer_step)
     marks.listener = hooks
     for function in _Hooks.tell, _Hooks.enter, _Hooks.leave, _Hooks.after_compiled_code:
         torch_internals.hide_from_dynamo()(function)
@@ -56,6 +56,7 @@ class _Hooks:
     def __init__(self, tracer: Tracer, writer: Writer) -> None:
         self._tracer, self._writer = tracer, writer
         self._is_stepping = False
+        self._steps: set[Function] = set()
 
     def tell(self, method: Function, *arguments: Any) -> Any:
         if not self._writer.is_open:
@@ -150,10 +151,16 @@ class _Hooks:
         compiled.pass_through()(call)
         return call
 
-    def optimizer_made(self, original: Function, /, *arguments: Any, **keywords: Any) -> None:
+    def optimizer_made(
+        self, undo: ExitStack, original: Function, optimizer: Any, /, *given: Any, **named: Any
+    ) -> None:
+        """Its class's `step` is wrapped, since Dynamo would trace one of PyTorch's global hooks."""
+        original(optimizer, *given, **named)
         if not is_dynamo_compiling():
             self._tracer.expect_optimizer()
-        original(*arguments, **keywords)
+            if (step := type(optimizer).step) not in self._steps:
+                replace(undo, type(optimizer), "step", wrapped := self.optimizer_step(step))
+                self._steps.add(wrapped)
 
     def optimizer_step(self, original: Function) -> Function:
         tracer = self._tracer

@@ -15,7 +15,7 @@ from identity.patching import wrap
 from identity.runtime.registry import FINGERPRINT_KERNEL
 from identity.torch_internals import dispatch
 from identity.trace.fingerprints.values import Copies, replayed
-from identity.trace.model import Key, Operand, Operation, Place, Role, Source, label
+from identity.trace.model import UNKNOWN, Key, Operand, Operation, Place, Role, Source, label
 from identity.trace.plan import Plan
 from identity.trace.recording import calls, composites, kernels, repeating, state
 from identity.trace.recording.calls import Call
@@ -197,8 +197,8 @@ class Operations:
         uses += [(tensor, Role.READ, False) for tensor in call.perhaps_read]
         operands = self._memory.operands(uses)
         random = None
-        if call.generator and not is_captured:
-            random = state.state_of(call.generator)
+        if call.generator:  # Each replay draws anew, and has a state of its own.
+            random = UNKNOWN if is_captured else state.state_of(call.generator)
         if self._plan.repeat and repeating.can_repeat(call, is_captured):
             operands += self._repeat(call, is_captured)
         settings = self._settings.now()
@@ -259,6 +259,10 @@ class Operations:
     def _replay(self, operation: Operation, written: Sequence[Storage], copies: Copies) -> None:
         if self._is_chosen:
             self._memory.replayed(written)
+            if operation.random is not None:
+                operation = operation._replace(
+                    random=state.state_of(state.generators_with(None)[-1])
+                )
             values = (replayed(value, copies) for value in values_of([operation]))
             self._add(*with_values([operation], values))
 
