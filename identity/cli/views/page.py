@@ -12,12 +12,12 @@ from identity.audit.comparison.changes import Change
 from identity.audit.comparison.cubins import CubinComparison
 from identity.audit.comparison.groups import Comparison
 from identity.audit.model import Graph, Report
-from identity.cli.views import layout, picture
+from identity.cli.views import layout, picture, spread
 from identity.cli.views.text import summary
 from identity.findings import Finding, Severity
 from identity.graph.launches import LaunchSet
-from identity.trace.divergence.result import Outcome
 from identity.text import printable, some
+from identity.trace.divergence.result import Outcome
 
 
 class Part(NamedTuple):
@@ -57,16 +57,32 @@ def of_comparison(
         title = f"{after} against {before}" if len(reports) > 2 else ""
         parts += _difference(title, changes, (before, reports[before]), (after, reports[after]))
     order = list(Severity)
+    tone = "good" if comparison.same else "error"
+    if outcome and outcome.is_same and not comparison.same:
+        tone = "warning"  # The headline says that the bits agree, but the reports differ.
     return _render(
+        outcome._replace(notes=comparison.notes) if outcome else None,
         title="Difference",
         subtitle=some(list(reports)),
         verdict=comparison.verdict,
-        tone="good" if comparison.same else "error",
+        tone=tone,
         findings={
             finding: "in all" if len(names) == len(reports) else f"in {some(names)}"
             for finding, names in sorted(holders.items(), key=lambda f: order.index(f[0].severity))
         },
         parts=parts,
+    )
+
+
+def of_traces(outcome: Outcome, subtitle: str) -> str:
+    return _render(
+        outcome,
+        title="Difference",
+        subtitle=subtitle,
+        verdict=outcome.summary,
+        tone="good" if outcome.is_same else "error",
+        findings={},
+        parts=[],
     )
 
 
@@ -98,13 +114,26 @@ def _graphs(report: Report) -> tuple[Graph, ...]:
     return report.runtime.live.graphs if report.runtime.live else ()
 
 
-def _render(**values: object) -> str:
+def _printable(value: object) -> object:
+    """What a macro gives is already escaped, and it must stay marked as such."""
+    is_text = isinstance(value, str) and not hasattr(value, "__html__")
+    return printable(str(value)) if is_text else value
+
+
+def _render(outcome: Outcome | None = None, **values: object) -> str:
     engine = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
-        finalize=lambda value: printable(value) if isinstance(value, str) else value,
+        finalize=_printable,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    template = engine.from_string(Path(__file__).with_name("page.html.j2").read_text("utf-8"))
-    return template.render(**values, width=picture.COLUMNS * picture.PITCH, side=picture.MARK)
+    engine.globals["some"] = some
+    return engine.get_template("page.html.j2").render(
+        **values,
+        outcome=outcome,
+        grid=spread.of_outcome(outcome) if outcome else None,
+        width=picture.COLUMNS * picture.PITCH,
+        side=picture.MARK,
+    )
