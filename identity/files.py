@@ -66,7 +66,7 @@ class FileHashes:
 
 
 def open_aside(path: Path) -> int:
-    """To append, under a number that is not stderr's, nor that of the next file which the program opens."""
+    """To append, under a number that is neither stderr's nor that of the program's next file."""
     with path.open("ab") as file:
         lowest = min(os.sysconf("SC_OPEN_MAX"), 1024) * 7 // 8
         return fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, lowest)

@@ -50,14 +50,14 @@ class Listener:
         shape = c_void_p.from_address(parameters).value if b"Ex" in name else parameters + 8
         sizes = _SHAPE.unpack(ctypes.string_at(shape or 0, _SHAPE.size))
         kernel = ctypes.string_at(symbol).decode(errors="replace") if symbol else "?"
-        self._heard("%s <<<%dx%dx%d, %dx%dx%d>>>" % (kernel, *sizes))  # noqa: UP031
+        self._heard("{} <<<{}x{}x{}, {}x{}x{}>>>".format(kernel, *sizes))
 
 
 @cache
 def _functions() -> dict[int, bytes]:
     found, name = {}, c_char_p()
     for number in range(1, 2000):
-        if not cupti.library().cuptiGetCallbackName(_DRIVER, number, byref(name)):
-            if name.value and _WRITES.match(name.value):
-                found[number] = name.value
+        status = cupti.library().cuptiGetCallbackName(_DRIVER, number, byref(name))
+        if not status and name.value and _WRITES.match(name.value):
+            found[number] = name.value
     return found

@@ -18,7 +18,7 @@ GENERATED = "torch._inductor.runtime.compile_tasks."  # The names of its modules
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _SOURCES = re.compile(r"\s*# .*Source Nodes: \[(.*?)\]")
-_CALLED = re.compile(r"\s*(\w+?)(?:\.run)?\(")
+_CALLED = re.compile(r"([\w.]+?)(?:\.run)?\(")
 _CPP_PARAMETERS = re.compile(r'extern "C" .*?\bkernel\((.*?)\)', re.DOTALL)
 
 
@@ -72,7 +72,7 @@ def _nodes(graph: Any) -> Iterator[tuple[str, Node]]:
 @cache
 def call_at(code: CodeType, line: int) -> tuple[str, tuple[str, ...]]:
     """What a line of Inductor's calls, and the names of the nodes that this stands for."""
-    called = _CALLED.match(linecache.getline(code.co_filename, line))
+    called = _CALLED.search(linecache.getline(code.co_filename, line))
     for above in range(line - 1, max(line - 4, 0), -1):
         text = linecache.getline(code.co_filename, above)
         if sources := _SOURCES.match(text):
@@ -99,11 +99,19 @@ def hook_triton_kernels(kernels: Any, undo: ExitStack, around: Callable[[Launch]
                 kernel.inductor_meta.get("kernel_name"),
                 [name for name, kind in signature.items() if kind != "constexpr"],
                 arguments,
-                lambda: str(kernel.launchers[0].config),
+                lambda: _choice_of(kernel),
             )
         )
 
     wrap(undo, kernels.CachingAutotuner, "run", run, "self")
+
+
+def _choice_of(kernel: Any) -> str:
+    """The hash is of the source and the options."""
+    launcher = kernel.launchers[0]
+    constants = {**kernel.triton_meta.get("constants", {}), **launcher.config.kwargs}
+    chosen = (f"{name}={value}" for name, value in constants.items())
+    return " ".join([*chosen, str(getattr(launcher, "cache_hash", ""))[:12]])
 
 
 def hook_cpp_kernels(caches: Any, undo: ExitStack, around: Callable[[Launch], Any]) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
+from identity.torch_internals import hide_from_dynamo
 from identity.torch_internals.parts import part, require
 
 Handler = Callable[[Any, tuple[type, ...], tuple[Any, ...], dict[str, Any]], Any]
@@ -30,6 +31,12 @@ class Mode:
         for mode in [self._mode, *others] if on else others:
             self._push(mode)
 
+    def refresh(self) -> None:
+        """Have the thread's dispatch keys say again whether it has any mode."""
+        is_on = self.is_on()
+        self.turn(True)
+        self.turn(is_on)
+
     @contextmanager
     def off(self) -> Iterator[None]:
         self.turn(False)
@@ -42,8 +49,6 @@ class Mode:
 @part("see each operation")
 def _mode_class(torch: Any) -> Callable[[Handler], Any]:
     from torch.utils._python_dispatch import TorchDispatchMode
-
-    from identity.torch_internals import hide_from_dynamo
 
     class Tracing(TorchDispatchMode):  # type: ignore[misc]
         supports_higher_order_operators = True
@@ -169,8 +174,6 @@ def intercept(torch: Any) -> Callable[[ExitStack, str, Callable[..., Any]], None
         for key in "AutogradCPU", "AutogradCUDA":
             library.impl(operator, kernel, key)
         hide_from_dynamo()(kernel)
-
-    from identity.torch_internals import hide_from_dynamo
 
     require(torch.ops.aten.matmul.default.has_kernel_for_dispatch_key(composite))
     return register

@@ -45,7 +45,7 @@ def is_plain(torch: Any) -> Callable[[Any], bool]:
 
     def check(tensor: Any) -> bool:
         bits: int = keys(tensor).raw_repr()
-        return bits & (special | dense) == dense
+        return bool(bits & (special | dense) == dense)
 
     with unobserved()():
         sample = torch.ones(1, dtype=torch.complex64, device="cpu")

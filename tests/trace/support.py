@@ -2,12 +2,16 @@
 
 import json
 import os
+import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
+
+import numpy as np
+import torch
 
 from identity.trace import folder, recording
 from identity.trace.divergence import jobs
@@ -21,6 +25,12 @@ def trace(tmp_path, program, *arguments, operations=(), **options):
     """The traces of a run of `program`, by process."""
     report = tmp_path / f"run{next(_numbers)}.json"
     plan = folder.begin(report, operations)._replace(**options)
+    for seed in (
+        torch.default_generator.seed,
+        random.seed,
+        np.random.seed,
+    ):  # As a new process has them.
+        seed()
     with ExitStack() as undo:
         writer = recording.start(plan, "test", undo)
         program(*arguments)

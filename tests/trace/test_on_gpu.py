@@ -13,7 +13,7 @@ EXPECTED = {
     "setting": ("mm", "first", "the first layer"),
     "input": ("", None, None),
     "random": ("", None, None),
-    "program": ("relu", "", None),
+    "program": ("", None, None),
     "unseen-write": ("mm", "last", None),
 }
 

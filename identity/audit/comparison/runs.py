@@ -128,7 +128,7 @@ def _result(saved: Sequence[Saved], outcome: Outcome | None, untraced: Sequence[
         is_same = comparison.same and outcome.is_same
         verdict = comparison.verdict
         if comparison.same and not outcome.is_same:
-            verdict = "The reports show no difference."
+            verdict = "Nothing in the reports can change results."
         comparison = replace(
             comparison,
             same=is_same,

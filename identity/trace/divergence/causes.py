@@ -1,10 +1,10 @@
 """Why two runs part, with a remedy."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from identity.records import replace
-from identity.text import some
+from identity.text import count, some
 from identity.trace.divergence import knowledge
 from identity.trace.divergence.dataflow import Finding, Root, Search
 from identity.trace.divergence.flow import Flow, repeats
@@ -14,7 +14,7 @@ from identity.trace.divergence.steps import Pair, Parting
 from identity.trace.model import Kind, Operand, Operation, Role, Source, label
 
 _REMEDIES = {
-    Cause.KERNEL: "Use the same libraries and GPU model, and fix any choice that is made by timing.",
+    Cause.KERNEL: "Use the same libraries and GPU model, and fix any choice made by timing.",
     Cause.SETTING: "Give it the same value in both runs.",
     Cause.INPUT: "Give both runs the same data, in the same order, and the same checkpoint.",
     Cause.RANDOM: "Seed each generator, and give any extra draws a generator of their own.",
@@ -253,12 +253,10 @@ class Explainer:
         names = list(dict.fromkeys(knowledge.behind_kernels(self._differences, operation)))
         return f"{some(names, 3)} {'differs' if len(names) == 1 else 'differ'}" if names else ""
 
-    def _kernels(self, ours: Sequence[str], theirs: Sequence[str]) -> list[str]:
-        sides = zip(self._names, (ours, theirs), (theirs, ours), strict=True)
-        return [
-            f"{name}: {some([brief(k) for k in own if k not in other] or [f'{len(own)} launches'], 2)}"
-            for name, own, other in sides
-        ]
+    def _kernels(self, ours: Sequence[str], theirs: Sequence[str]) -> Iterator[str]:
+        for name, own, other in zip(self._names, (ours, theirs), (theirs, ours), strict=True):
+            only = [brief(kernel) for kernel in own if kernel not in other]
+            yield f"In {name}: {some(only, 2) or count(len(own), 'launch', 'launches')}"
 
 
 def _unseen(root: Root, what: str) -> Why:

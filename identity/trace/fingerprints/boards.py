@@ -28,7 +28,7 @@ class Memory:
 
     def clear(self) -> bool:
         """Make it as new, unless a kernel has yet to write to it."""
-        words = np.frombuffer(self.words, np.uint64)[: self.used * 2]
+        words = np.asarray(self.words)[: self.used * 2]
         if (words[::2] != ~words[1::2]).any():
             return False
         words[:] = self.used = 0

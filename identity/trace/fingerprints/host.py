@@ -38,7 +38,7 @@ def _words(span: Span) -> Iterator[Any]:
     if not size:
         return
     # Tensor.numpy() would forbid the storage ever to be resized, so the address is read directly.
-    memory = np.frombuffer((ctypes.c_char * extent).from_address(span.address), np.uint8)
+    memory: Any = np.asarray((ctypes.c_uint8 * extent).from_address(span.address))
     if sizes:
         runs = np.ndarray(sizes, f"V{run}", memory, 0, strides)
         memory = np.ascontiguousarray(runs).reshape(-1).view(np.uint8)

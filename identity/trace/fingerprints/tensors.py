@@ -40,8 +40,8 @@ def of_all(tensors: Sequence[Any]) -> list[int]:
 def _arrived(value: Value, tensor: Any) -> int:
     if value is None:
         raise InputError(
-            f"a {type(tensor).__name__} of {form_of(tensor)} on {tensor.device} has no fingerprint: "
-            "its elements are not in the memory of the CPU or a GPU"
+            f"a {type(tensor).__name__} of {form_of(tensor)} on {tensor.device} has no "
+            "fingerprint: its elements are not in the memory of the CPU or a GPU"
         )
     # A subclass may keep its parts on another device than its own.
     while (found := value if isinstance(value, int) else value.poll()) is None:
@@ -136,6 +136,9 @@ def _parts(tensor: Any) -> Iterator[Any]:
         yield from reading.sparse_parts(tensor)
     elif tensor.is_conj() or tensor.is_neg():
         yield tensor.detach().resolve_conj().resolve_neg()
-    elif reading.is_plain()(tensor) and tensor.untyped_storage().nbytes():
-        if not tensor.is_contiguous():
-            yield tensor.detach().contiguous()
+    elif (
+        reading.is_plain()(tensor)
+        and tensor.untyped_storage().nbytes()
+        and not tensor.is_contiguous()
+    ):
+        yield tensor.detach().contiguous()  # The kernel cannot follow so many strides.

@@ -70,8 +70,8 @@ class _Hooks:
             self.settle()
 
     def settle(self) -> None:
-        if self._tracer.operations:
-            self._tracer.operations.follow_this_thread()
+        if self._tracer.watcher:
+            self._tracer.watcher.follow_this_thread()
 
     def enter(self, callee: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         return self.tell(self._enter, callee, arguments, keywords)
@@ -85,7 +85,9 @@ class _Hooks:
             if modules and getattr(callee, "__self__", None) is modules[-1]:
                 owner = models.class_of(modules[-1])
         is_single = len(arguments) == 1 and not keywords
-        inputs = arguments[0] if is_single else {**dict(enumerate(arguments)), **keywords}
+        inputs = (
+            arguments[0] if is_single else {str(n): a for n, a in enumerate(arguments)} | keywords
+        )
         if call := self._tracer.entering(owner, modules, inputs):
             self._tracer.caller = threading.get_ident()
         return call
@@ -96,9 +98,12 @@ class _Hooks:
 
     def after_compiled_code(self) -> None:
         optimizer, _inlined.optimizer = _inlined.optimizer, None
-        if optimizer is not None and not self._is_stepping:
-            if self.tell(self._tracer.stepping, optimizer):
-                self.tell(self._tracer.stepped, optimizer, False)
+        if (
+            optimizer is not None
+            and not self._is_stepping
+            and self.tell(self._tracer.stepping, optimizer)
+        ):
+            self.tell(self._tracer.stepped, optimizer, False)
         if _inlined.has_note:
             self._writer.gap("A note in compiled code is not taken: that could change its kernels.")
         if _inlined.has_step:
@@ -106,14 +111,14 @@ class _Hooks:
             self.tell(self._tracer.end, End.MARK)
 
     def module_call(self, original: Function) -> Function:
-        tracer, operations = self._tracer, self._tracer.operations
+        tracer, watcher = self._tracer, self._tracer.watcher
 
         @functools.wraps(original)
         def call(module: Any, /, *arguments: Any, **keywords: Any) -> Any:
-            if is_dynamo_compiling() or (tracer.caller and not operations):
+            if is_dynamo_compiling() or (tracer.caller and not watcher):
                 return original(module, *arguments, **keywords)
             outermost = None if tracer.caller else self.enter(module, arguments, keywords)
-            inside = operations.places.modules if operations else []
+            inside = watcher.recorder.places.modules if watcher else []
             inside.append(module)
             try:
                 result = original(module, *arguments, **keywords)
@@ -131,7 +136,12 @@ class _Hooks:
     def compile(self, original: Function, /, *arguments: Any, **keywords: Any) -> Any:
         made, tracer = original(*arguments, **keywords), self._tracer
         function = arguments[0] if arguments else keywords.get("model")
-        if function is None or made is function or not compiled.is_function(made):
+        if (
+            is_dynamo_compiling()
+            or function is None
+            or made is function
+            or not compiled.is_function(made)
+        ):
             return made
 
         @functools.wraps(made)

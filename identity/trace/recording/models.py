@@ -116,9 +116,9 @@ def _holding(missing: set[int], order: list[int]) -> list[Any]:
     place = {number: at for at, number in enumerate(order) if number in missing}
     found = []
     for module in modules:
-        if id(module) not in inner:
-            if held := [place[id(each)] for each in module.parameters() if id(each) in place]:
-                found.append((min(held), len(held), class_of(module), module))
+        parameters = () if id(module) in inner else module.parameters()
+        if held := [place[id(each)] for each in parameters if id(each) in place]:
+            found.append((min(held), len(held), class_of(module), module))
     return [row[-1] for row in sorted(found, key=lambda row: row[:-1])]
 
 
@@ -143,7 +143,7 @@ def tensors_in(value: Any, name: str = "", depth: int = _DEPTH) -> Iterator[tupl
     if isinstance(value, Mapping):
         parts = [(key, part) for key, part in value.items() if isinstance(key, str | int)]
     elif isinstance(value, list | tuple):
-        if value and not isinstance(value[0], str | int | float) or len(value) < 64:
+        if (value and not isinstance(value[0], str | int | float)) or len(value) < 64:
             parts = enumerate(value)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         parts = [(f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value)]

@@ -20,7 +20,8 @@ from identity.trace.plan import Plan
 from identity.trace.recording import models, state
 from identity.trace.recording.graphs import Tapes
 from identity.trace.recording.models import Named
-from identity.trace.recording.operations import Operations
+from identity.trace.recording.operations.recorder import Recorder
+from identity.trace.recording.operations.watcher import Watcher
 from identity.trace.recording.writer import Writer
 
 
@@ -37,10 +38,10 @@ class Tracer:
         self._has_optimizer = False
         self.caller: int | None = None  # the thread that is in an outermost call
         self.tapes = Tapes(writer, undo)
-        self.operations: Operations | None = None
+        self.watcher: Watcher | None = None
         if plan.operations:
-            self.operations = Operations(plan, writer, self.tapes, self._models, self._settings)
-            self.operations.attach(undo)
+            recorder = Recorder(writer, self.tapes, self._models, self._settings, plan.repeat)
+            self.watcher = Watcher(recorder, writer, self.tapes, undo)
         writer.rank, writer.before_end = state.rank, self._exit
         self._begin()
 
@@ -76,8 +77,8 @@ class Tracer:
 
     def _meet(self, initial: Named, module: Any = None) -> None:
         self._take(initial)
-        if initial and self.operations:
-            self.operations.rename()
+        if initial and self.watcher:
+            self.watcher.recorder.rename()
         if initial and module is not None and state.rank() is not None:
             self._follow_local_gradients(module, initial)
 
@@ -132,8 +133,8 @@ class Tracer:
         keys, tensors = zip(*named, strict=True)
         rows = tuple(map(Row, keys, map(fingerprints.form_of, tensors)))
         values = fingerprints.take(tensors)
-        if self.operations:
-            self.operations.add_tensors(keys, tensors)
+        if self.watcher:
+            self.watcher.recorder.add_tensors(keys, tensors)
         if tape := self.tapes.current():
             tape.add(partial(self._replay, rows, values), tensors)
         else:
@@ -153,8 +154,8 @@ class Tracer:
         if level > self._level:
             self._level = level
             if 0 < self._number <= file.MOST_FOLDED:
-                if self.operations:
-                    self.operations.flush()
+                if self.watcher:
+                    self.watcher.recorder.flush()
                 self._writer.fold()
                 self._number = 0
                 self._begin()
@@ -182,12 +183,12 @@ class Tracer:
             self.end(end)
 
     def _begin(self) -> None:
-        if self.operations:
-            self.operations.switch(self._plan.has_operations(self._number))
+        if self.watcher:
+            self.watcher.begin_step(self._plan.has_operations(self._number))
 
     def _write_step(self, end: End) -> None:
-        if self.operations:
-            self.operations.flush()
+        if self.watcher:
+            self.watcher.recorder.flush()
         states = self._generators.states(), self._settings.of_step(), self._options
         self._writer.step(end, self._plan.has_operations(self._number), *states)
         self._options = {}

@@ -8,7 +8,7 @@ import torch
 
 from identity.trace.fingerprints import tensors as fingerprints
 from identity.trace.model import Role, Source
-from identity.trace.recording.calls import Call
+from identity.trace.recording.operations.calls import Call
 
 
 def can_repeat(call: Call, is_captured: bool) -> bool:

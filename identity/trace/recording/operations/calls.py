@@ -124,7 +124,7 @@ def _generator(given: dict[str, Any]) -> Any:
 
 def of_compiled_kernel(launch: Launch, name: str) -> Call:
     """Inductor's names say what is read. It passes a user's own kernel on under other names."""
-    read, written, perhaps_read, plain = [], [], [], []
+    read, written, perhaps_read, plain = list[Any](), list[Any](), list[Any](), []
     for at, value in enumerate(launch.arguments):
         parameter = launch.parameters[at] if at < len(launch.parameters) else str(at)
         if not isinstance(value, torch.Tensor):
@@ -143,7 +143,7 @@ def of_compiled_kernel(launch: Launch, name: str) -> Call:
 def of_triton_kernel(
     name: str, run: Callable[[], Any], given: dict[str, Any], code: Callable[[], str]
 ) -> Call:
-    """It may read and write any tensor. Constants are left to `code`, since they are compiled in."""
+    """It may read and write any tensor. Constants are compiled in, so `code` has them."""
     tensors = [
         each for value in given.values() for each in tensors_of(getattr(value, "base", value))
     ]

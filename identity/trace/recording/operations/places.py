@@ -4,7 +4,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from functools import cache
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 import torch
@@ -16,8 +16,15 @@ from identity.trace.model import Place
 from identity.trace.recording import models
 
 Nodes = Mapping[str, Node]
-# Of the operations in one fused kernel, these are the likeliest to be asked about.
-_ACCUMULATES = re.compile("index|scatter|embedding|gather|setitem")
+_GENERATED: Nodes = {}  # stands for the nodes of Inductor's own code, which has none
+# The backward of each of these has another name, and may add with atomics.
+_IN_BACKWARD = {
+    "index_select": "index_add",
+    "gather": "scatter_add",
+    "getitem": "index_put",
+    "scaled_dot_product_attention": "attention_backward",
+    **dict.fromkeys(["conv1d", "conv2d", "conv3d"], "convolution"),
+}
 _SOURCE_NAME = re.compile(r"^[LG]\['(\w+)'\]")
 _MOST_NODES = 1 << 20
 
@@ -94,15 +101,8 @@ class Places:
         return is_file and is_own(module, code.co_filename), graph
 
     def _of_nodes(self, outer: Place, nodes: Nodes, sources: tuple[str, ...]) -> Place:
-        found = [nodes[name] for name in sources if name in nodes]
-        if not found:  # Inductor's kernels for the CPU have only their names to go by.
-            named = [
-                node for node in nodes.values() if f"_{node.target.rstrip('_')}_" in self.called
-            ]
-            found = [node for node in named if _ACCUMULATES.search(node.target)] or named
-            if len({(*node.frames[:1], node.module) for node in found}) != 1:
-                return outer
-        node = next((node for node in found if _ACCUMULATES.search(node.target)), found[-1])
+        if not (node := _node_for(self.called, sources, nodes)):
+            return outer
         file, line = next(_users(node), (outer.file, outer.line))
         if not node.module:
             return outer._replace(file=file, line=line)
@@ -112,7 +112,30 @@ class Places:
         return Place(models.plain_path(path), node.module_class, file, line)
 
 
-_GENERATED: Nodes = {}
+def _node_for(called: str, sources: tuple[str, ...], nodes: Nodes) -> Node | None:
+    """Kernels for the CPU, and most of a backward pass, have only their names to go by."""
+    words = f"_{called.replace('.', '_')}_"
+    named = [
+        node
+        for node in nodes.values()
+        for name in (node.target.rstrip("_"), _IN_BACKWARD.get(node.target))
+        if f"_{name}_" in words
+    ]
+    listed = [nodes[name] for name in sources if name in nodes]
+    for found, is_certain in (
+        (list(filter(_accumulates, listed)), True),
+        (list(filter(_accumulates, named)), False),
+        (listed, True),
+        (named, False),
+    ):
+        if found and (is_certain or len({(*n.frames[:1], n.module) for n in found}) == 1):
+            return found[-1]
+    return None
+
+
+def _accumulates(node: Node) -> bool:
+    """Of the operations in one fused kernel, these are the likeliest to be asked about."""
+    return bool(re.search("index|scatter|embedding|gather|setitem", node.target))
 
 
 def _users(node: Node) -> Iterator[tuple[str, int]]:
@@ -122,6 +145,7 @@ def _users(node: Node) -> Iterator[tuple[str, int]]:
 @cache
 def _is_users_file(file: str) -> bool:
     for name, module in sys.modules.copy().items():
-        if object.__getattribute__(module, "__dict__").get("__file__") == file if module else False:
+        # To ask a lazy module for an attribute would import it.
+        if type(module) is ModuleType and vars(module).get("__file__") == file:
             return is_own(name, file)
-    return True
+    return is_own("", file)

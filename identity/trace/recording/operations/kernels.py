@@ -3,21 +3,20 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from identity import torch_internals
 from identity.integrations.imports import ImportHook
 from identity.patching import wrap
 from identity.torch_internals import compiled
 from identity.torch_internals.compiled import Launch
-from identity.trace.recording import calls
+from identity.torch_internals.dispatch import Mode
+from identity.trace.recording.operations import calls
+from identity.trace.recording.operations.recorder import Recorder
 from identity.trace.recording.writer import Writer
 
-if TYPE_CHECKING:
-    from identity.trace.recording.operations import Operations
 
-
-def attach(operations: "Operations", writer: Writer, undo: ExitStack) -> None:
+def attach(recorder: Recorder, mode: Mode, writer: Writer, undo: ExitStack) -> None:
     def when_imported(hook: Callable[..., None], what: str, *rest: Any) -> Callable[[Any], None]:
         def attach_to(module: Any) -> None:
             try:
@@ -27,11 +26,11 @@ def attach(operations: "Operations", writer: Writer, undo: ExitStack) -> None:
 
         return attach_to
 
-    around = partial(_compiled, operations, writer)
+    around = partial(_compiled, recorder, mode, writer)
     hook = ImportHook(
         {
             compiled.DYNAMO: when_imported(
-                compiled.hook_graphs, "The lines of compiled code", operations.places.add_graph
+                compiled.hook_graphs, "The lines of compiled code", recorder.places.add_graph
             ),
             compiled.TRITON_KERNELS: when_imported(
                 compiled.hook_triton_kernels, "Inductor's kernels", around
@@ -39,28 +38,30 @@ def attach(operations: "Operations", writer: Writer, undo: ExitStack) -> None:
             compiled.CPP_KERNELS: when_imported(
                 compiled.hook_cpp_kernels, "Inductor's kernels for the CPU", around
             ),
-            "triton": when_imported(_hook_triton, "Triton's launches", operations, writer),
+            "triton": when_imported(_hook_triton, "Triton's launches", recorder, mode, writer),
         }
     )
     hook.start()
     undo.callback(hook.stop)
 
 
-def _compiled(operations: "Operations", writer: Writer, launch: Launch) -> Any:
-    if operations.is_watching():
+def _compiled(recorder: Recorder, mode: Mode, writer: Writer, launch: Launch) -> Any:
+    if recorder.is_on and mode.is_on():
         call = None
-        with operations.mode.off():
+        with mode.off():
             with writer.excusing():
-                place = operations.places.here()
-                call = calls.of_compiled_kernel(launch, launch.name or operations.places.called)
+                place = recorder.places.here()
+                call = calls.of_compiled_kernel(launch, launch.name or recorder.places.called)
             if call:
-                return operations.record(call, place)
+                return recorder.record(call, place)
     return launch.run()
 
 
-def _hook_triton(triton: Any, undo: ExitStack, operations: "Operations", writer: Writer) -> None:
+def _hook_triton(
+    triton: Any, undo: ExitStack, recorder: Recorder, mode: Mode, writer: Writer
+) -> None:
     def run(original: Any, kernel: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        if keywords.get("warmup") or not operations.is_watching():
+        if keywords.get("warmup") or not (recorder.is_on and mode.is_on()):
             return original(kernel, *arguments, **keywords)
         ran = []
 
@@ -69,7 +70,7 @@ def _hook_triton(triton: Any, undo: ExitStack, operations: "Operations", writer:
             return ran[-1]
 
         call = None
-        with operations.mode.off():
+        with mode.off():
             with writer.excusing():
                 name, constants = _name_and_constants(kernel)
                 given = dict(zip(kernel.arg_names, arguments, strict=False)) | keywords
@@ -79,7 +80,7 @@ def _hook_triton(triton: Any, undo: ExitStack, operations: "Operations", writer:
                 call = calls.of_triton_kernel(
                     name, launch, given, partial(_code, kernel, fixed, ran)
                 )
-            return operations.record(call) if call else launch()
+            return recorder.record(call) if call else launch()
 
     # An autotuner's trials are inside its own run, where our mode is off.
     for cls in triton.runtime.Autotuner, triton.runtime.JITFunction:

@@ -6,20 +6,19 @@ Each is run whole with our mode off, and is recorded as one operation.
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from identity.torch_internals import dispatch, reading
+from identity.torch_internals.dispatch import Mode
 from identity.trace.model import Source
-from identity.trace.recording import calls
-
-if TYPE_CHECKING:
-    from identity.trace.recording.operations import Operations
+from identity.trace.recording.operations import calls
+from identity.trace.recording.operations.recorder import Recorder
 
 
 def _broadcasts_a_batch(first: Any, second: Any) -> bool:
-    return first.dim() == second.dim() == 3 and (first.shape[0] == 1) != (second.shape[0] == 1)
+    return bool(first.dim() == second.dim() == 3 and (len(first) == 1) != (len(second) == 1))
 
 
 def _always(*arguments: Any, **keywords: Any) -> bool:
@@ -36,8 +35,8 @@ _BACKWARD = {"aten.prod", "aten.cumprod", "aten.masked_fill.Tensor", "aten.maske
 
 
 class Composites:
-    def __init__(self, operations: "Operations") -> None:
-        self._operations = operations
+    def __init__(self, recorder: Recorder, mode: Mode) -> None:
+        self._recorder, self._mode = recorder, mode
         self._waiting: list[tuple[str, Any]] = []
         self._has_backward: dict[Any, bool] = {}
         self._was_watching = False
@@ -51,10 +50,16 @@ class Composites:
     ) -> Any:
         run, known = partial(whole, *given, **named), calls.describe(operator)
         is_plain = all(map(reading.is_plain(), calls.tensors_of(given)))
-        if not (known and is_plain and applies(*given, **named) and self._operations.is_watching()):
+        if not (
+            known
+            and is_plain
+            and applies(*given, **named)
+            and self._recorder.is_on
+            and self._mode.is_on()
+        ):
             return run()
-        with self._operations.mode.off():
-            return self._operations.record(calls.of_operator(known, run, given, named))
+        with self._mode.off():
+            return self._recorder.record(calls.of_operator(known, run, given, named))
 
     def after(self, operator: Any, result: Any) -> None:
         """The result has no node until autograd has had it back."""
@@ -72,13 +77,13 @@ class Composites:
                 node.register_hook(partial(self._show, f"aten.{name} backward"))
 
     def _hide(self, gradients: Any) -> None:
-        self._was_watching = self._operations.is_watching()
+        self._was_watching = self._recorder.is_on and self._mode.is_on()
         if self._was_watching:
-            self._operations.mode.turn(False)
+            self._mode.turn(False)
 
     def _show(self, name: str, results: Any, gradients: Any) -> None:
         if self._was_watching:
             read = list(calls.tensors_of(gradients))
             call = calls.Call(name, Source.DISPATCHER, lambda: tuple(results), "", read, ())
-            self._operations.record(call)
-            self._operations.mode.turn(True)
+            self._recorder.record(call)
+            self._mode.turn(True)

@@ -1,4 +1,4 @@
-"""Operands: which memory each tensor is, and its value, which is not taken twice if we can help it."""
+"""Operands: which memory each tensor is, and its value, which is kept until that is written."""
 
 import itertools
 import weakref
@@ -17,7 +17,7 @@ Use = tuple[Any, Role, bool]
 
 
 class Storage:
-    __slots__ = ("number", "key", "reference", "is_graphs", "names", "values", "epoch")
+    __slots__ = ("epoch", "is_graphs", "key", "names", "number", "reference", "values")
 
     def __init__(self, number: int, key: tuple[int, int], storage: Any) -> None:
         self.number, self.key, self.reference = number, key, weakref.ref(storage)
@@ -33,7 +33,6 @@ class Memory:
         self._numbers = itertools.count(1)
         self._epoch = 0
         self.sees_all_writes = False  # on the GPU; the CPU's memory is always read again
-        self.written: list[Storage] = []  # by the latest operands
 
     def forget_values(self) -> None:
         self._epoch += 1
@@ -67,13 +66,17 @@ class Memory:
         return known, start
 
     def operands(
-        self, uses: Sequence[Use], *, are_results: bool = False, afresh: bool = False
+        self,
+        uses: Sequence[Use],
+        *,
+        written: list[Storage] | None = None,
+        are_new: bool = False,
+        afresh: bool = False,
     ) -> list[Operand]:
-        """The values may be pending. Results that no argument shares have new memory."""
+        """The values may be pending. `written` gains their storages."""
         rows: list[list[Any]] = []
         wanted: list[tuple[int, Span]] = []
         waiting: list[tuple[list[Any], Storage | None, tuple[int, Layout]]] = []
-        self.written = []
         for tensor, role, is_readable in uses:
             is_read = role == Role.READ
             if not (found := fingerprints.span_of(tensor, in_memory_order=is_read)):
@@ -83,14 +86,14 @@ class Memory:
             ordinal, (address, layout, _) = found
             if not layout.size:
                 continue
-            storage, start = self._storage(tensor, ordinal, address, are_results)
+            storage, start = self._storage(tensor, ordinal, address, are_new)
             if storage.epoch != self._epoch or not is_read:
                 storage.values, storage.epoch = {}, self._epoch
-            if not is_read:
-                self.written.append(storage)
+            if written is not None:
+                written.append(storage)
             is_kept = self.sees_all_writes and ordinal != HOST and role != Role.REPEATED
             value = storage.values.get((start, layout)) if is_kept and not afresh else None
-            row = [role, storage.number, start, start + layout.extent, _is_dense(layout)]
+            row: list[Any] = [role, storage.number, start, start + layout.extent, _is_dense(layout)]
             row += (
                 fingerprints.form_of(tensor),
                 tensor.stride(),

@@ -1,0 +1,78 @@
+"""Has the dispatcher, and the hooks beside it, hand operations to the recorder when it is on."""
+
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+
+from identity import torch_internals
+from identity.patching import wrap
+from identity.torch_internals import dispatch
+from identity.trace.recording.graphs import Tapes
+from identity.trace.recording.operations import calls, kernels
+from identity.trace.recording.operations.composites import Composites
+from identity.trace.recording.operations.recorder import Recorder
+from identity.trace.recording.writer import Writer
+
+
+class Watcher:
+    def __init__(self, recorder: Recorder, writer: Writer, tapes: Tapes, undo: ExitStack) -> None:
+        self.recorder, self._writer, self._tapes = recorder, writer, tapes
+        self._mode = dispatch.Mode(self._dispatch)
+        self._composites = Composites(recorder, self._mode)
+        self._while_on: ExitStack | None = None
+        kernels.attach(recorder, self._mode, writer, undo)
+        wrap(undo, torch.inference_mode, "__exit__", self._leave_inference)
+        torch_internals.hide_from_dynamo()(torch.inference_mode.__exit__)
+        tapes.on_change, tapes.on_replay = self._update, recorder.forget_values
+        tapes.settle = self.follow_this_thread
+        undo.callback(self.follow_this_thread)
+        undo.callback(self.begin_step, False)
+
+    def begin_step(self, is_chosen: bool) -> None:
+        self.recorder.begin_step(is_chosen)
+        self._update()
+
+    def _update(self) -> None:
+        if self.recorder.is_chosen or self._tapes.is_capturing:
+            if self._while_on is None:
+                self._while_on = ExitStack()
+                self._composites.attach(self._while_on)
+                self._while_on.callback(self.recorder.stop)
+            self.recorder.start()
+        elif self._while_on:
+            self._while_on.close()
+            self._while_on = None
+
+    def follow_this_thread(self) -> None:
+        """A thread has its own modes. Autograd's threads copy those of the one that calls them."""
+        if self.recorder.is_on == self._mode.is_on() or self.recorder.is_inside():
+            return
+        # The engine and the compiler put the thread's modes back as they found them.
+        if dispatch.autograd().task() == -1 and not dispatch.is_rehearsal()():
+            self._mode.turn(self.recorder.is_on)
+
+    def _leave_inference(self, original: Any, /, *arguments: Any) -> None:
+        """Leaving puts the thread's dispatch keys back as they were, whatever its modes now are."""
+        original(*arguments)
+        self._mode.refresh()
+
+    def _dispatch(
+        self, operator: Any, types: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> Any:
+        run = partial(operator, *arguments, **keywords)
+        if not self.recorder.is_on or dispatch.is_rehearsal()():
+            return run()
+        if any(each is not torch.Tensor and each is not torch.nn.Parameter for each in types):
+            return NotImplemented  # The subclass comes back to us with its plain tensors.
+        call = None
+        with self._writer.excusing():
+            self._composites.before_next()
+            if known := calls.describe(operator):
+                call = calls.of_operator(known, run, arguments, keywords)
+            else:
+                self.recorder.places.passing()
+        result = self.recorder.record(call) if call else run()
+        self._composites.after(operator, result)
+        return result
