@@ -11,6 +11,7 @@ from identity.cuda.demangling import prototype
 from identity.cuda.nodes import Dim3
 from identity.errors import CaptureError
 from identity.graph.launches import LaunchSet, brief
+from identity.runtime.registry import FINGERPRINT_KERNEL
 from identity.text import abridged
 
 _SHOWN = 10
@@ -31,7 +32,7 @@ def eager() -> Iterator[Manifest]:
     manifest = Manifest()
     with cupti.kernels() as kernels:
         yield manifest
-    manifest.kernels = tuple(kernels)
+    manifest.kernels = tuple(kernel for kernel in kernels if kernel[0] != FINGERPRINT_KERNEL)
 
 
 def require_match(expected: Manifest | LaunchSet, captured: LaunchSet) -> None:

@@ -1,6 +1,6 @@
 """A small training run, with a cause of divergence that can be planted at one step.
 
-planted.py DEVICE FORM [PLANT]    FORM is eager, compiled or graphed.
+planted.py DEVICE FORM [PLANT]    FORM is eager, compiled, graphed or both.
 """
 
 import ctypes
@@ -104,7 +104,8 @@ torch.manual_seed(0)
 data = torch.Generator().manual_seed(1)
 batches = [torch.randn(4096 if is_gpu else 16, 32, generator=data) for _ in range(STEPS)]
 net = Net().to(device)
-model = torch.compile(net) if form == "compiled" else net
+modes = {"compiled": "default", "both": "reduce-overhead"}
+model = torch.compile(net, mode=modes[form]) if form in modes else net
 optimizer = torch.optim.AdamW(net.parameters(), 1e-3, capturable=form == "graphed")
 rows = torch.arange(len(batches[0]), device=device)
 statics, graphs = [batches[0].to(device, copy=True), rows.clone()], {}

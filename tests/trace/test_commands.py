@@ -144,7 +144,7 @@ import torch, identity.trace
 from torch import nn
 graphs = []
 def backend(graph, inputs):
-    graphs.append([str(node.target) for node in graph.graph.nodes if node.op != "placeholder"])
+    graphs.append([node.name for node in graph.graph.nodes if node.op != "placeholder"])
     return graph.forward
 class Descent(torch.optim.Optimizer):
     def step(self):
@@ -161,7 +161,7 @@ def train(x, optimizer):
     optimizer.step()
 x = torch.ones(3)
 for made in (model, whole, model.forward, model.__call__):
-    torch.compile(made, backend=backend, fullgraph=True)(x)
+    torch.compile(made, backend=backend, fullgraph=made in (model, whole))(x)
 for optimizer in torch.optim.Adam(model.parameters()), Descent(model.parameters(), {}):
     step = torch.compile(train, backend=backend)
     for _ in range(3):

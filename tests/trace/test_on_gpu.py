@@ -6,6 +6,7 @@ from tests.trace.support import PLANTED, diff, identity, line_of, python, run_al
 
 pytestmark = pytest.mark.gpu
 
+FORMS = ["eager", "compiled", "graphed", "both"]
 # For each cause: a part of the operation's name, its module, and the comment on its line.
 EXPECTED = {
     "nondeterministic": ("index_add", "mixer", "the atomics"),
@@ -18,7 +19,7 @@ EXPECTED = {
 }
 
 
-@pytest.fixture(scope="module", params=["eager", "compiled", "graphed"])
+@pytest.fixture(scope="module", params=FORMS)
 def runs(request, tmp_path_factory):
     cwd, script = tmp_path_factory.mktemp(request.param), (PLANTED, "cuda", request.param)
     caches = {
@@ -64,7 +65,7 @@ def test_tracing_changes_no_result(runs):
     assert {outputs[name] for name in ("none", "steps-none", "whole")} == {plain}
 
 
-@pytest.mark.parametrize("form", ["eager", "compiled", "graphed"])
+@pytest.mark.parametrize("form", FORMS)
 def test_reproduce_names_the_atomics(tmp_path, form):
     done = identity("reproduce", PLANTED, "cuda", form, "nondeterministic", cwd=tmp_path)
     print(done.stdout)
