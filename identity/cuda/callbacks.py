@@ -5,28 +5,38 @@ import re
 import struct
 from collections.abc import Callable
 from ctypes import byref, c_char_p, c_uint32, c_void_p
-from functools import cache
+from functools import cache, lru_cache
+from typing import Any
 
 from identity.cuda import cupti
 
 _DRIVER = 1  # CUPTI's domain for the driver's functions, which the runtime's launches pass too
 _WRITES = re.compile(rb"cu(Launch(Cooperative)?Kernel(?!Multi)|GraphLaunch|Memcpy(?!DtoH)|Memset)")
-_DATA = struct.Struct("<I12xQ8xQ")  # of a CUpti_CallbackData: the site, parameters and symbol
 _SHAPE = struct.Struct("<6I")
-_Callback = ctypes.CFUNCTYPE(None, c_void_p, c_uint32, c_uint32, c_void_p)
+
+
+class _Call(ctypes.Structure):
+    """The beginning of a CUpti_CallbackData."""
+
+    _fields_ = (
+        ("is_exit", c_uint32),
+        ("function", c_void_p),
+        ("parameters", c_void_p),
+        ("result", c_void_p),
+        ("symbol", c_char_p),
+    )
+
+
+_Callback = ctypes.CFUNCTYPE(None, c_void_p, c_uint32, c_uint32, ctypes.POINTER(_Call))
 
 
 class Listener:
     """Calls `heard` with a kernel's symbol, grid and block, or with None for any other write."""
 
-    def __init__(self, heard: Callable[[str | None], None]) -> None:
-        self._heard = heard
+    def __init__(self, heard: Callable[[str | None], None], ignored: str) -> None:
+        self._heard, self._ignored = heard, ignored.encode()
         self._callback = _Callback(self._hear)
         self._subscriber = c_void_p()
-
-    @property
-    def is_on(self) -> bool:
-        return bool(self._subscriber)
 
     def start(self) -> None:
         """Raises CaptureError if there is no CUPTI, or if a profiler has it."""
@@ -39,18 +49,26 @@ class Listener:
             self._subscriber = c_void_p()
             cupti.call("cuptiUnsubscribe", subscriber)
 
-    def _hear(self, _: int, _domain: int, number: int, data: int) -> None:
-        is_exit, parameters, symbol = _DATA.unpack(ctypes.string_at(data, _DATA.size))
-        if is_exit:
+    def _hear(self, _: int, _domain: int, number: int, data: Any) -> None:
+        call = data[0]
+        if call.is_exit:
             return
         if b"Kernel" not in (name := _functions()[number]):
             self._heard(None)
-            return
-        # cuLaunchKernelEx has a pointer to the shape. The others have it after the function.
-        shape = c_void_p.from_address(parameters).value if b"Ex" in name else parameters + 8
-        sizes = _SHAPE.unpack(ctypes.string_at(shape or 0, _SHAPE.size))
-        kernel = ctypes.string_at(symbol).decode(errors="replace") if symbol else "?"
-        self._heard("{} <<<{}x{}x{}, {}x{}x{}>>>".format(kernel, *sizes))
+        elif (symbol := call.symbol) != self._ignored:
+            # cuLaunchKernelEx has a pointer to the shape. The others have it after the function.
+            shape = (
+                c_void_p.from_address(call.parameters).value
+                if b"Ex" in name
+                else call.parameters + 8
+            )
+            self._heard(_described(symbol, ctypes.string_at(shape or 0, _SHAPE.size)))
+
+
+@lru_cache(maxsize=4096)
+def _described(symbol: bytes | None, shape: bytes) -> str:
+    name = (symbol or b"?").decode(errors="replace")
+    return "{} <<<{}x{}x{}, {}x{}x{}>>>".format(name, *_SHAPE.unpack(shape))
 
 
 @cache

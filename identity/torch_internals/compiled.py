@@ -2,6 +2,7 @@
 
 import linecache
 import re
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cache
@@ -107,11 +108,10 @@ def hook_triton_kernels(kernels: Any, undo: ExitStack, around: Callable[[Launch]
 
 
 def _choice_of(kernel: Any) -> str:
-    """The hash is of the source and the options."""
-    launcher = kernel.launchers[0]
-    constants = {**kernel.triton_meta.get("constants", {}), **launcher.config.kwargs}
+    """Triton's own hash would also tell apart equal kernels of different graphs."""
+    constants = {**kernel.triton_meta.get("constants", {}), **kernel.launchers[0].config.kwargs}
     chosen = (f"{name}={value}" for name, value in constants.items())
-    return " ".join([*chosen, str(getattr(launcher, "cache_hash", ""))[:12]])
+    return " ".join([*chosen, f"{zlib.crc32(kernel.fn.src.encode()):08x}"])
 
 
 def hook_cpp_kernels(caches: Any, undo: ExitStack, around: Callable[[Launch], Any]) -> None:

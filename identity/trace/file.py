@@ -5,7 +5,7 @@
     "begin"       version, rank, role
     "table"       number, [[kind, owner, name, form]...]     A number may be given anew.
     "tensors"     a table's number, a u64 for each of its rows
-    "operations"  zlib(msgpack([[settings...], [operation...]]))
+    "operations"  zlib(msgpack([[settings...], [operation...]])), a u64 for each operand
     "gap"         text
     "step"        end, has operations, and what has changed of random, settings and options
     "fold"        The steps so far were only the beginning of step 0.
@@ -44,6 +44,9 @@ _FRAME = struct.Struct("<II")
 _TABLES = 4096  # Inputs of ever new shapes would otherwise fill the memory.
 _LARGEST = 1 << 28  # of a frame, in bytes
 
+# The fields of an Operation, whose operands are without their values.
+OperationRow = tuple[Any, ...]
+
 
 class Encoder:
     """Each method gives the bytes to append."""
@@ -62,13 +65,13 @@ class Encoder:
                 self._tables.clear()
             number = self._tables[rows] = len(self._tables)
             table = frame("table", number, [(*key, form) for key, form in rows])
-        return table + frame("tensors", number, struct.pack(f"<{len(values)}Q", *values))
+        return table + frame("tensors", number, _words(values))
 
-    def operations(self, operations: Sequence[Operation]) -> bytes:
-        settings = list({id(each.settings): each.settings for each in operations}.values())
+    def operations(self, operations: Sequence[OperationRow], values: Sequence[int]) -> bytes:
+        settings = list({id(each[5]): each[5] for each in operations}.values())
         numbers = {id(each): number for number, each in enumerate(settings)}
-        rows = [(*each[:5], numbers[id(each.settings)], *each[6:]) for each in operations]
-        return frame("operations", zlib.compress(_pack([settings, rows]), 1))
+        rows = [(*each[:5], numbers[id(each[5])], *each[6:]) for each in operations]
+        return frame("operations", zlib.compress(_pack([settings, rows]), 1), _words(values))
 
     def step(self, end: End, has_operations: bool, *states: Mapping[str, object]) -> bytes:
         changes = [
@@ -88,6 +91,10 @@ class Encoder:
 def frame(*fields: object) -> bytes:
     payload = _pack(fields)
     return _FRAME.pack(len(payload), zlib.crc32(payload)) + payload
+
+
+def _words(values: Sequence[int]) -> bytes:
+    return struct.pack(f"<{len(values)}Q", *values)
 
 
 def _pack(value: object) -> bytes:
@@ -141,7 +148,7 @@ class Trace:
                 rows = tables[fields[0]]
                 tensors.append(Tensors(rows, struct.unpack(f"<{len(rows)}Q", fields[1])))
             elif tag == "operations":
-                operations += _operations(fields[0])
+                operations += _operations(*fields)
             elif tag == "gap":
                 gaps.append(str(fields[0]))
             elif tag == "fold":
@@ -189,11 +196,12 @@ def _changed(state: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
     return {name: value for name, value in {**state, **changes}.items() if value is not None}
 
 
-def _operations(data: bytes) -> Iterator[Operation]:
+def _operations(data: bytes, words: bytes) -> Iterator[Operation]:
     plain = zlib.decompressobj().decompress(data, _LARGEST)
     settings, rows = msgpack.unpackb(plain, use_list=False)
+    values = list(struct.unpack(f"<{len(words) // 8}Q", words))[::-1]
     for name, source, place, arguments, kernels, number, random, operands in rows:
         yield Operation(
             *(name, Source(source), Place(*place), arguments, kernels, settings[number], random),
-            [Operand(Role(role), *rest) for role, *rest in operands],
+            [Operand._make((Role(role), *rest, values.pop())) for role, *rest in operands],
         )

@@ -48,11 +48,11 @@ def test_a_step_has_the_fingerprints_of_what_the_program_computed(tmp_path):
     steps = steps_of(tmp_path, lambda: kept.append(train(3)))
     assert ends(steps) == [End.OPTIMIZER] * 3
     values = {label(row.key): value for row, value in steps[2].items()}
-    expected = {name: p for name, p in kept[0].state_dict().items()}
+    expected = dict(kept[0].state_dict())
     expected |= {f"{name}.grad": p.grad for name, p in kept[0].named_parameters()}
     assert set(values) == {*expected, "input of Sequential", "output of Sequential"}
     assert all(values[name] == identity.trace.fingerprint(t) for name, t in expected.items())
-    assert set(steps[2].random) == {"torch"} and steps[2].options["lr"] == "0.001"
+    assert set(steps[2].random) == {"PyTorch"} and steps[2].options["lr"] == "0.001"
     assert steps[2].settings["matmul_precision"] == "ieee"
 
 
@@ -150,15 +150,15 @@ def test_a_setting_that_holds_for_one_step_is_named(tmp_path):
         assert "autocast is off in a and bfloat16 in b" in found.explanation[-1]
 
 
-@pytest.mark.parametrize("module", [random, np.random])
-def test_a_generator_of_the_host_that_chose_the_batch_is_named(tmp_path, module):
+@pytest.mark.parametrize(("module", "name"), [(random, "Python"), (np.random, "NumPy")])
+def test_a_generator_of_the_host_that_chose_the_batch_is_named(tmp_path, module, name):
     def program(other):
         module.seed(int(other))
         train(batch=lambda step: torch.tensor([[module.random()] * 4, [0.0] * 4]))
 
     found = outcome_of(tmp_path, program).divergence
     assert (found.step, found.cause) == (0, "random")
-    assert found.explanation == (f"The random state of {module.__name__} differs.",)
+    assert found.explanation == (f"The random state of {name} differs.",)
 
 
 @pytest.mark.parametrize("operations", [(), [(0, 9)]])

@@ -8,7 +8,7 @@ run has: that is how padding, memory that was never initialised and extra loggin
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from identity.trace.divergence.result import Column
 from identity.trace.model import UNKNOWN, End, Key, Kind, Step
@@ -74,7 +74,7 @@ class Comparison:
             self._count_draws(pair, before)
             return None
         differs = _column(pair).differs
-        keys, results = self._sort_out(differs, a)
+        keys, results = (_as_they_parted(some, pair) for some in self._sort_out(differs))
         if any(key.kind not in (Kind.INITIAL, Kind.INPUT) for key in differs):
             self.has_compared = True
         elif is_alike:
@@ -90,7 +90,7 @@ class Comparison:
             self._count_draws(pair, before)
         return None
 
-    def _sort_out(self, differs: Mapping[Key, bool], step: Step) -> tuple[list[Key], list[Key]]:
+    def _sort_out(self, differs: Mapping[Key, bool]) -> tuple[list[Key], list[Key]]:
         keys, results = [], []
         for key, is_different in differs.items():
             name = key.owner, key.name
@@ -115,19 +115,27 @@ class Comparison:
         self._draws.update(name for name in self.generators if before and _drew(name, pair, before))
 
     def _suspects(self, pair: Pair) -> dict[str, Pair]:
-        """A loader may draw for a batch one step ahead."""
-        last = [*islice(reversed(self._recent), 2), None, None]
+        """A loader may draw one step ahead. Step 0 is no sign of that, since imports draw too."""
+        last: list[Any] = [*islice(reversed(self._recent), 2), None, None]
         return {
             name: first
             for name, first in self.generators.items()
             if self._draws[name] < _HARMLESS_DRAWS
-            and (_drew(name, pair, last[0]) or (last[0] and _drew(name, last[0], last[1])))
+            and (_drew(name, pair, last[0]) or (last[1] and _drew(name, last[0], last[1])))
         }
 
 
 def _drew(generator: str, pair: Pair, before: Pair | None) -> bool:
     earlier = [step.random.get(generator) for step in before] if before else [None, None]
     return earlier != [step.random.get(generator) for step in pair]
+
+
+def _as_they_parted(keys: Sequence[Key], pair: Pair) -> list[Key]:
+    """A tensor may be taken several times in a step, and differ only the last time."""
+    theirs = {(row.key, value) for row, value in pair[1].items()} if keys else set()
+    novel = (row.key for row, value in pair[0].items() if (row.key, value) not in theirs)
+    order = {key: at for at, key in enumerate(dict.fromkeys(novel))}
+    return sorted(keys, key=lambda key: order.get(key, -1))
 
 
 def _has_results(step: Step) -> bool:

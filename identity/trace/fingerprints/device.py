@@ -46,7 +46,7 @@ class Device:
                 some = spans[start : start + _ENTRIES]
                 board, first = (self._live if boards is None else self._captured).reserve(len(some))
                 self._launch(some, board, first, stream)
-                cells += [Cell(board, n, span.seed) for n, span in enumerate(some, first)]
+                cells += [Cell(board, n, span[2]) for n, span in enumerate(some, first)]
                 if boards is not None:
                     boards[board] = self
                     background.hide_last_launch(stream)

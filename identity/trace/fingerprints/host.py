@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from identity.trace.fingerprints.spans import Span
+from identity.trace.fingerprints.spans import Layout, Span
 from identity.trace.fingerprints.values import GOLDEN, MASK
 
 _WORDS = 1 << 15  # This many stay in the CPU's cache through every pass over them.
@@ -19,8 +19,9 @@ _LAST_SHIFT = np.uint64(31)
 
 
 def fingerprint(span: Span) -> int:
-    total, done = span.seed, 0
-    for words in _words(span):
+    address, layout, total = span
+    done = 0
+    for words in _words(address, layout):
         mixed = words + _OFFSETS[: len(words)]
         if done:
             mixed += np.uint64(done * GOLDEN & MASK)
@@ -33,12 +34,12 @@ def fingerprint(span: Span) -> int:
     return total & MASK
 
 
-def _words(span: Span) -> Iterator[Any]:
-    run, sizes, strides, size, extent = span.layout
+def _words(address: int, layout: Layout) -> Iterator[Any]:
+    run, sizes, strides, size, extent = layout
     if not size:
         return
     # Tensor.numpy() would forbid the storage ever to be resized, so the address is read directly.
-    memory: Any = np.asarray((ctypes.c_uint8 * extent).from_address(span.address))
+    memory: Any = np.asarray((ctypes.c_uint8 * extent).from_address(address))
     if sizes:
         runs = np.ndarray(sizes, f"V{run}", memory, 0, strides)
         memory = np.ascontiguousarray(runs).reshape(-1).view(np.uint8)

@@ -16,10 +16,7 @@ class Layout(NamedTuple):
     extent: int  # from the first byte to after the last
 
 
-class Span(NamedTuple):
-    address: int
-    layout: Layout
-    seed: int
+Span = tuple[int, Layout, int]  # the address, the layout, and the seed of the fingerprint
 
 
 @lru_cache(maxsize=4096)

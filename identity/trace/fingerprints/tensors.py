@@ -1,8 +1,9 @@
 """Fingerprints of PyTorch's tensors, of whatever kind."""
 
 import time
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from functools import cache
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,7 +12,7 @@ from identity import torch_internals
 from identity.errors import InputError
 from identity.torch_internals import reading
 from identity.trace.fingerprints import host
-from identity.trace.fingerprints.spans import Span, layout_of
+from identity.trace.fingerprints.spans import Layout, Span, layout_of
 from identity.trace.fingerprints.values import Combined, Value, form_and_seed
 
 if TYPE_CHECKING:
@@ -53,64 +54,58 @@ def form_of(tensor: Any) -> str:
     return form_and_seed(tensor.dtype, () if tensor.is_nested else tensor.shape)[0]
 
 
-def take(tensors: Iterable[Any]) -> list[Value]:
+def take(tensors: Sequence[Any]) -> list[Value]:
     """Start on them in the current streams. No mode of PyTorch's may be watching."""
-    values: list[Value] = []
-    plain, held = [], []
-    for tensor in tensors:
-        if found := span_of(tensor):
-            plain.append((len(values), *found))
-            held.append(tensor)
-        values.append(None if found else _of_parts(tensor))
-    for (at, _, _), value in zip(plain, take_spans([row[1:] for row in plain]), strict=True):
-        values[at] = value
-    return values
+    found = list(map(span_of, tensors))
+    is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    values = iter(take_spans(list(filter(None, found)), is_captured))
+    return [next(values) if span else _of_parts(t) for t, span in zip(tensors, found, strict=True)]
 
 
-def span_of(tensor: Any, *, in_memory_order: bool = False) -> tuple[int, Span] | None:
+def span_of(tensor: Any) -> tuple[int, Span] | None:
     """The device and the bytes of a tensor. None unless its elements are just those bytes."""
     if not (tensor.is_cuda or tensor.is_cpu) or not reading.is_plain()(tensor):
         return None
     shape, itemsize = tensor.shape, tensor.itemsize
-    layout = layout_of(itemsize, shape, tensor.stride(), in_memory_order)
+    layout = layout_of(itemsize, shape, tensor.stride())
     # FSDP frees a storage under its tensors.
     end = tensor.storage_offset() * itemsize + layout.extent
     if layout.size and end > tensor.untyped_storage().nbytes():
         return None
-    span = Span(reading.address()(tensor), layout, form_and_seed(tensor.dtype, shape)[1])
-    if tensor.is_cuda and layout.sizes:
-        from identity.trace.fingerprints.device import geometry
-
-        if not geometry(layout, span.address % 16):
-            return None
-    return tensor.get_device(), span
+    ordinal, address = tensor.get_device(), reading.address()(tensor)
+    if not can_read(ordinal, layout, address % 16):
+        return None
+    return ordinal, (address, layout, form_and_seed(tensor.dtype, shape)[1])
 
 
-def take_spans(spans: Sequence[tuple[int, Span]]) -> list[Value]:
+def can_read(ordinal: int, layout: Layout, misalignment: int) -> bool:
+    return ordinal == HOST or not layout.sizes or bool(_gpu().geometry(layout, misalignment))
+
+
+def take_spans(spans: Sequence[tuple[int, Span]], is_captured: bool) -> list[Value]:
     values: list[Value] = [None] * len(spans)
-    on_devices = defaultdict[int, list[int]](list)
+    on_devices: dict[int, list[int]] = {}
     for at, (ordinal, span) in enumerate(spans):
-        if ordinal == HOST or not span.layout.size:
+        if ordinal == HOST or not span[1].size:
             values[at] = host.fingerprint(span)
-        else:
-            on_devices[ordinal].append(at)
-    if not on_devices:
-        return values
-    from identity.trace.fingerprints import device  # A program without a GPU needs no driver.
-
-    is_captured = torch.cuda.is_current_stream_capturing()
-    if is_captured and capturing is None:  # We would not hear of this graph's replays.
-        return values
+        elif not is_captured or capturing is not None:  # Otherwise we would hear of no replay.
+            on_devices.setdefault(ordinal, []).append(at)
     for ordinal, places in on_devices.items():
         stream, boards = torch_internals.raw_stream()(ordinal), capturing if is_captured else None
-        cells = device.at(ordinal).take([spans[at][1] for at in places], stream, boards)
+        cells = _gpu().at(ordinal).take([spans[at][1] for at in places], stream, boards)
         for at, cell in zip(places, cells, strict=True):
             values[at] = cell
     return values
 
 
+@cache
+def _gpu() -> Any:
+    """A program without a GPU needs no driver and no compiler."""
+    return import_module("identity.trace.fingerprints.device")
+
+
 def _of_parts(tensor: Any) -> Value:
-    parts = take(_parts(tensor))
+    parts = take(list(_parts(tensor)))
     known = [part for part in parts if part is not None]
     if not parts or len(known) < len(parts):
         return None

@@ -20,6 +20,7 @@ from identity.trace import marks
 from identity.trace.model import End
 from identity.trace.plan import Plan
 from identity.trace.recording import models
+from identity.trace.recording.operations.places import ModuleCall
 from identity.trace.recording.tracer import Tracer
 from identity.trace.recording.writer import Writer
 
@@ -118,8 +119,8 @@ class _Hooks:
             if is_dynamo_compiling() or (tracer.caller and not watcher):
                 return original(module, *arguments, **keywords)
             outermost = None if tracer.caller else self.enter(module, arguments, keywords)
-            inside = watcher.recorder.places.modules if watcher else []
-            inside.append(module)
+            inside = watcher.recorder.places.calls if watcher else []
+            inside.append(ModuleCall(module))
             try:
                 result = original(module, *arguments, **keywords)
             finally:
@@ -130,6 +131,8 @@ class _Hooks:
                 self.leave(outermost, result)
             return result
 
+        if watcher:
+            watcher.recorder.places.call_code = call.__code__
         compiled.pass_through()(call)
         return call
 

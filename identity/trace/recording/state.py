@@ -27,16 +27,16 @@ class Generators:
             if offset := generator.get_offset():
                 # Ranks, and runs, may be given different devices.
                 is_current = ordinal == torch.cuda.current_device()
-                name = "torch.cuda" if is_current else f"torch.cuda:{ordinal}"
+                name = "PyTorch on the GPU" if is_current else f"PyTorch on GPU {ordinal}"
                 found[name] = _mixed(generator.initial_seed(), offset)
         return found
 
     def _of_host(self) -> Iterator[tuple[str, int]]:
-        yield "torch", state_of(torch.default_generator)
-        yield "random", hash(random.getstate()[1]) & MASK  # Integers hash alike in every process.
+        yield "PyTorch", state_of(torch.default_generator)
+        yield "Python", hash(random.getstate()[1]) & MASK  # Integers hash alike in every process.
         parts = np.random.get_state(legacy=False)["state"].values()
         data = (part.tobytes() if isinstance(part, np.ndarray) else b"%d" % part for part in parts)
-        yield "numpy.random", of_bytes(b" ".join(data))
+        yield "NumPy", of_bytes(b" ".join(data))
 
 
 def state_of(generator: Any) -> int:
@@ -72,6 +72,7 @@ class Settings:
         self._all = {**numerics.changeable(), **frameworks.of_torch(torch)}
         self._now: Mapping[str, str] | None = None
         self._in_step: list[Mapping[str, str]] = []
+        self._last: tuple[object, Mapping[str, str]] = None, {}  # Most steps are like the last.
         setters = {setter for setting in self._all.values() for setter in setting.setters}
         torch_internals.hook_setters(torch, undo, dict.fromkeys(setters, self._set))
 
@@ -93,11 +94,11 @@ class Settings:
 
     def of_step(self) -> Mapping[str, str]:
         seen, self._in_step = self._in_step or [self.now()], []
-        if len(seen) == 1:
-            return seen[0]
-        names = dict.fromkeys(name for each in seen for name in each)
-        values = ([each[name] for each in seen if name in each] for name in names)
-        return dict(zip(names, (", ".join(dict.fromkeys(v)) for v in values), strict=True))
+        if seen != self._last[0]:
+            names = dict.fromkeys(name for each in seen for name in each)
+            values = (dict.fromkeys(each[name] for each in seen if name in each) for name in names)
+            self._last = seen, dict(zip(names, map(", ".join, values), strict=True))
+        return self._last[1]
 
 
 def of_call(settings: Mapping[str, str]) -> Mapping[str, str]:

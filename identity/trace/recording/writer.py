@@ -5,7 +5,7 @@ import contextlib
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from identity.files import open_aside
 from identity.text import printable
 from identity.trace import file
 from identity.trace.fingerprints.values import Value
-from identity.trace.model import UNKNOWN, End, Operand, Operation, Row
+from identity.trace.model import UNKNOWN, End, Row
 from identity.trace.plan import Plan
 
 _PATIENCE = 60  # At the end, we wait this many seconds for the GPU.
@@ -53,13 +53,8 @@ class Writer:
         self._is_wanted = True
         self._queue.append((values, partial(self._encoder.tensors, rows)))
 
-    def operations(self, operations: Sequence[Operation]) -> None:
-        """The operands' values may be pending."""
-
-        def encode(values: list[int]) -> bytes:
-            return self._encoder.operations(list(with_values(operations, values)))
-
-        self._queue.append((values_of(operations), encode))
+    def operations(self, rows: Sequence[file.OperationRow], values: Sequence[Value]) -> None:
+        self._queue.append((values, partial(self._encoder.operations, rows)))
 
     def gap(self, text: str) -> None:
         if text not in self._gaps and len(self._gaps) < 1000:
@@ -145,17 +140,6 @@ class Writer:
             # This is no warning, since the program may have turned those into errors.
             with contextlib.suppress(OSError):
                 os.write(2, f"identity: the trace ends here: {printable(reason)}\n".encode())
-
-
-def values_of(operations: Iterable[Operation]) -> list[Value]:
-    return [operand[-1] for operation in operations for operand in operation.operands]
-
-
-def with_values(operations: Iterable[Operation], values: Iterable[Value]) -> Iterator[Operation]:
-    rest, new = iter(values), tuple.__new__
-    for operation in operations:
-        operands = [new(Operand, (*operand[:-1], next(rest))) for operand in operation.operands]
-        yield new(Operation, (*operation[:-1], operands))
 
 
 def _arrived(values: Sequence[Value]) -> list[int] | None:

@@ -1,7 +1,7 @@
 """What an operation reads and writes, from its schema or from its kernel's parameters."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -94,12 +94,15 @@ def of_operator(
     given.update(keywords)
     read, written, plain = [], [], []
     for name, value in given.items():
-        if tensors := [value] if isinstance(value, torch.Tensor) else list(tensors_of(value)):
+        if isinstance(value, _PLAIN):
+            if name not in ("non_blocking", "pin_memory"):
+                plain.append(f"{name}={value}")
+        elif tensors := [value] if isinstance(value, torch.Tensor) else tensors_of(value):
             if name not in known.unread:
                 read += tensors
             if name in known.written:
                 written += tensors
-        elif _is_plain(value) and name not in ("non_blocking", "pin_memory"):
+        elif isinstance(value, list | tuple) and _is_plain(value):
             plain.append(f"{name}={value}")
     is_late = known.source == Source.COLLECTIVE
     if given.get("non_blocking") and read and read[0].is_cuda:
@@ -151,12 +154,10 @@ def of_triton_kernel(
     return Call(name, Source.TRITON, run, plain, tensors, tensors, code=code)
 
 
-def tensors_of(value: Any) -> Iterator[Any]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for each in value:
-            yield from tensors_of(each)
+def tensors_of(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple):
+        return [tensor for each in value for tensor in tensors_of(each)]
+    return [value] if isinstance(value, torch.Tensor) else []
 
 
 def _is_plain(value: Any) -> bool:

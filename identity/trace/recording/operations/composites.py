@@ -83,7 +83,7 @@ class Composites:
 
     def _show(self, name: str, results: Any, gradients: Any) -> None:
         if self._was_watching:
-            read = list(calls.tensors_of(gradients))
+            read = calls.tensors_of(gradients)
             call = calls.Call(name, Source.DISPATCHER, lambda: tuple(results), "", read, ())
             self._recorder.record(call)
             self._mode.turn(True)

@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import cache
 from types import CodeType, FrameType, ModuleType
 from typing import Any
@@ -16,7 +17,9 @@ from identity.trace.model import Place
 from identity.trace.recording import models
 
 Nodes = Mapping[str, Node]
-_GENERATED: Nodes = {}  # stands for the nodes of Inductor's own code, which has none
+# The user's file and line, the nodes of the compiled graph, and the frame of Inductor's code.
+_Outside = tuple[str | None, int | None, Nodes, FrameType | None]
+_NO_NODES: Nodes = {}
 # The backward of each of these has another name, and may add with atomics.
 _IN_BACKWARD = {
     "index_select": "index_add",
@@ -29,12 +32,19 @@ _SOURCE_NAME = re.compile(r"^[LG]\['(\w+)'\]")
 _MOST_NODES = 1 << 20
 
 
+@dataclass(slots=True)
+class ModuleCall:
+    module: Any
+    outside: _Outside | None = None
+
+
 class Places:
     def __init__(self, known: models.Models) -> None:
         self._models, self._autograd = known, dispatch.autograd()
-        self.modules: list[Any] = []  # those that are being called, outermost first
+        self.calls: list[ModuleCall] = []  # outermost first
+        self.call_code: CodeType | None = None  # of the function that adds to those
         self._graphs: dict[str, Nodes] = {}
-        self._callers: dict[CodeType, tuple[bool, Nodes | None]] = {}
+        self._codes: dict[int, tuple[CodeType, bool, bool, Nodes]] = {}
         # Each thread numbers its nodes, so those that a checkpoint makes again are kept apart.
         self._forward: dict[int, tuple[Place, Nodes]] = {}
         self._again: dict[int, tuple[Place, Nodes]] = {}
@@ -56,7 +66,7 @@ class Places:
     def here(self) -> Place:
         place, nodes, generated = self._from_the_stack()
         task = self._autograd.task()
-        if task == -1 or (torch.is_grad_enabled() and self.modules):
+        if task == -1 or (torch.is_grad_enabled() and self.calls):
             made = self._forward if task == -1 else self._again
             self._outer_task = task
             if len(made) < _MOST_NODES:
@@ -72,33 +82,39 @@ class Places:
         return place if task == -1 else place._replace(is_backward=True)
 
     def _from_the_stack(self) -> tuple[Place, Nodes, FrameType | None]:
-        frame: FrameType | None = sys._getframe(2)
-        nodes = generated = None
-        while frame:
-            if (known := self._callers.get(frame.f_code)) is None:
-                known = self._callers[frame.f_code] = self._classify(frame)
-            is_users, graph = known
-            if graph is _GENERATED:
-                generated = generated or frame
-            elif graph:
-                nodes = nodes or graph
-            if is_users:
-                break
-            frame = frame.f_back
-        file, line = (frame.f_code.co_filename, frame.f_lineno) if frame else (None, None)
-        if not self.modules:
-            return Place(None, None, file, line), nodes or {}, generated
-        module = self.modules[-1]
+        file, line, nodes, generated = self._walk(sys._getframe(2), len(self.calls) - 1)
+        if not self.calls:
+            return Place(None, None, file, line), nodes, generated
+        module = self.calls[-1].module
         path, cls = self._models.paths.get(id(module)), type(module).__name__
-        return Place(path, cls, file, line), nodes or {}, generated
+        return Place(path, cls, file, line), nodes, generated
 
-    def _classify(self, frame: FrameType) -> tuple[bool, Nodes | None]:
+    def _walk(self, frame: FrameType | None, depth: int) -> _Outside:
+        """Outwards, as far as the user's code. What is outside a module's call is found once."""
+        nodes, generated, codes = _NO_NODES, None, self._codes
+        while frame:
+            code = frame.f_code
+            if code is self.call_code and 0 <= depth < len(self.calls):
+                call = self.calls[depth]
+                call.outside = call.outside or self._walk(frame.f_back, depth - 1)
+                return *call.outside[:2], nodes or call.outside[2], generated
+            # A code object is slow to hash. The entry keeps it, and so its id, alive.
+            _, is_users, is_generated, graph = codes.get(id(code)) or self._classify(frame)
+            nodes = nodes or graph
+            if is_users:
+                return code.co_filename, frame.f_lineno, nodes, generated
+            if is_generated and not generated:
+                generated = frame
+            frame = frame.f_back
+        return None, None, nodes, generated
+
+    def _classify(self, frame: FrameType) -> tuple[CodeType, bool, bool, Nodes]:
         module, code = str(frame.f_globals.get("__name__")), frame.f_code
-        if module.startswith(compiled.GENERATED):
-            return False, _GENERATED
-        graph = next(filter(None, map(self._graphs.get, code.co_names)), None)
+        graph = next(filter(None, map(self._graphs.get, code.co_names)), _NO_NODES)
         is_file = not code.co_filename.startswith("<") or module == "__main__"
-        return is_file and is_own(module, code.co_filename), graph
+        is_users = is_file and is_own(module, code.co_filename)
+        found = self._codes[id(code)] = code, is_users, module.startswith(compiled.GENERATED), graph
+        return found
 
     def _of_nodes(self, outer: Place, nodes: Nodes, sources: tuple[str, ...]) -> Place:
         if not (node := _node_for(self.called, sources, nodes)):

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,16 +11,18 @@ import torch
 from identity import torch_internals
 from identity.errors import CaptureError
 from identity.runtime.registry import FINGERPRINT_KERNEL
-from identity.trace.fingerprints.values import Copies, replayed
-from identity.trace.model import UNKNOWN, Key, Operand, Operation, Place, Role, Source, label
+from identity.trace.file import OperationRow
+from identity.trace.fingerprints import tensors as fingerprints
+from identity.trace.fingerprints.values import Copies, Value, replayed
+from identity.trace.model import UNKNOWN, Key, Place, Role, Source, label
 from identity.trace.recording import state
 from identity.trace.recording.graphs import Tapes
 from identity.trace.recording.models import Models
 from identity.trace.recording.operations import calls, repeating
 from identity.trace.recording.operations.calls import Call
-from identity.trace.recording.operations.memory import Memory, Storage, Use, plain_parts
+from identity.trace.recording.operations.memory import Memory, Operands, plain_parts
 from identity.trace.recording.operations.places import Places
-from identity.trace.recording.writer import Writer, values_of, with_values
+from identity.trace.recording.writer import Writer
 
 if TYPE_CHECKING:
     from identity.cuda.callbacks import Listener
@@ -28,6 +31,9 @@ _BATCH = 4096  # This many are written at once, so that a long step takes no mor
 _MOST = 500_000  # in a step; comparing more would take gigabytes
 _REPEATS = 2  # Atomics may well fall in the same order twice.
 _NO_SETTINGS: dict[str, str] = {}
+_NOWHERE = Place()
+
+_Results = list[tuple[Role, list[Any]]]
 
 
 class Recorder:
@@ -37,9 +43,9 @@ class Recorder:
         self._writer, self._tapes, self._models = writer, tapes, models
         self._settings, self._repeats = settings, repeat
         self.places, self._memory = Places(models), Memory()
-        self.is_chosen = self._is_started = self._was_captured = False
+        self.is_chosen = self._is_started = False
         self._listener: Listener | None = None
-        self._found: list[Operation] = []
+        self._found: list[tuple[OperationRow, Sequence[Value]]] = []
         self._count = 0
         self._launched: dict[int, list[str]] = {}  # by each thread that is inside an operation
 
@@ -83,7 +89,7 @@ class Recorder:
         if self._listener is None and torch.cuda.is_initialized():
             from identity.cuda.callbacks import Listener
 
-            self._listener = Listener(self._heard)
+            self._listener = Listener(self._heard, FINGERPRINT_KERNEL)
             try:
                 if torch_internals.profiler_enabled()():
                     raise CaptureError("a profiler is running")
@@ -93,8 +99,6 @@ class Recorder:
                 self._writer.gap(f"Which kernels ran was not seen: {error}.")
 
     def _heard(self, kernel: str | None) -> None:
-        if kernel and kernel.startswith(FINGERPRINT_KERNEL):
-            return
         if (launched := self._launched.get(threading.get_ident())) is not None:
             if kernel:
                 launched.append(kernel)
@@ -103,9 +107,7 @@ class Recorder:
         with self._writer.excusing():
             if kernel and self.is_on and not torch_internals.is_compiling():
                 name, place = kernel.partition(" <<<")[0], self.places.here()
-                self._add(
-                    Operation(name, Source.UNSEEN, place, "", [kernel], _NO_SETTINGS, None, ())
-                )
+                self._add((name, Source.UNSEEN, place, "", [kernel], _NO_SETTINGS, None, ()), ())
 
     # Operations.
 
@@ -113,123 +115,121 @@ class Recorder:
         """The search for a cause starts from these."""
         if not self._is_started:
             return
-        self._notice_captures()
+        tape = self._tapes.current()
+        self._memory.set_captured(tape is not None)
+        self.forget_values()
         for key, tensor in zip(keys, tensors, strict=True):
-            uses = [(part, Role.READ, True) for part in plain_parts(tensor)]
-            read = self._memory.operands(uses, afresh=True)
-            self._add(Operation(label(key), Source.STEP, Place(), "", (), _NO_SETTINGS, None, read))
+            parts = [part for part in plain_parts(tensor) if fingerprints.span_of(part)]
+            self._memory.add(read := Operands(), parts, Role.READ)
+            row = label(key), Source.STEP, _NOWHERE, "", (), _NO_SETTINGS, None, read.rows
+            self._add(row, read.values)
 
     def record(self, call: Call, place: Place | None = None) -> Any:
         """Run it, where our mode is off. Only its own exceptions get out."""
         launched = self._launched[thread := threading.get_ident()] = []
+        operands, memory = Operands(), self._memory
         try:
-            operation = None
-            with self._writer.excusing():
-                operation = self._before(call, place or self.places.here())
+            try:
+                place, random = place or self.places.here(), self._before(call, operands)
+            except Exception as error:
+                self._writer.excuse(error)
+                return call.run()
             launched.clear()
             result = call.run()
-            if operation:
-                with self._writer.excusing():
-                    self._after(call, operation, result, launched.copy())
+            try:
+                results = _results(call, result)
+                kernels = self._kernels(call, results, launched.copy())
+                if call.written:
+                    memory.add(operands, call.written, Role.WRITTEN, is_readable=not call.is_late)
+                for role, tensors in results:
+                    is_readable = role is Role.WRITTEN and not call.is_late
+                    memory.add(operands, tensors, role, is_readable=is_readable, are_new=True)
+                if operands.rows:
+                    what = call.name, call.source, place, call.arguments, kernels
+                    self._add((*what, self._settings.now(), random, operands.rows), operands.values)
+            except Exception as error:
+                self._writer.excuse(error)
             return result
         finally:
             self._launched.pop(thread, None)
 
-    def _notice_captures(self) -> bool:
-        """A value that a graph takes is of no use outside it, nor one from outside within."""
-        is_captured = self._tapes.current() is not None
-        if is_captured != self._was_captured:
-            self._was_captured = is_captured
-            self.forget_values()
-        return is_captured
-
-    def _before(self, call: Call, place: Place) -> Operation:
-        self._listen()
-        is_captured = self._notice_captures()
-        # A replay reads the host's memory later, when we are not there to see it.
-        uses = [(t, Role.READ, not (is_captured and t.is_cpu and t.dim())) for t in call.read]
-        uses += [(tensor, Role.READ, False) for tensor in call.perhaps_read]
-        operands = self._memory.operands(uses)
-        random = None
-        if call.generator:  # Each replay draws anew, and has a state of its own.
-            random = UNKNOWN if is_captured else state.state_of(call.generator)
+    def _before(self, call: Call, operands: Operands) -> int | None:
+        """Gives the state of the generator that it draws from."""
+        if self._listener is None:
+            self._listen()
+        self._memory.set_captured(is_captured := self._tapes.current() is not None)
+        self._memory.add(operands, call.read, Role.READ)
+        if call.perhaps_read:
+            self._memory.add(unread := Operands(), call.perhaps_read, Role.READ, is_readable=False)
+            operands.rows += unread.rows
+            operands.values += [None] * len(unread.rows)
         if self._repeats and repeating.can_repeat(call, is_captured):
-            operands += self._repeat(call, is_captured)
-        settings = self._settings.now()
-        return Operation(
-            call.name, call.source, place, call.arguments, (), settings, random, operands
-        )
+            self._repeat(call, operands, is_captured)
+        if not call.generator:
+            return None
+        return (
+            UNKNOWN if is_captured else state.state_of(call.generator)
+        )  # Each replay has its own.
 
-    def _repeat(self, call: Call, is_captured: bool) -> list[Operand]:
-        found = []
+    def _repeat(self, call: Call, operands: Operands, is_captured: bool) -> None:
+        again = Operands()
         generators = [] if is_captured else state.generators_with(call.generator)
         try:
             for _ in range(_REPEATS):
                 with repeating.undone(call.written, generators):
-                    made = [t for t, role, _ in _results(call, call.run()) if role == Role.WRITTEN]
-                    uses = [(tensor, Role.REPEATED, True) for tensor in (*call.written, *made)]
-                    found += self._memory.operands(uses)
+                    made = dict(_results(call, call.run())).get(Role.WRITTEN, [])
+                    self._memory.add(again, [*call.written, *made], Role.REPEATED)
         except torch.OutOfMemoryError:
             self._writer.gap(f"There was not the memory to run {call.name} again.")
-            return []
+            return
         except Exception:  # The run that counts will raise this for the program.
-            return []
-        return found
+            return
+        operands.rows += again.rows
+        operands.values += again.values
 
-    def _after(self, call: Call, operation: Operation, result: Any, launched: list[str]) -> None:
-        operands, storages = list(operation.operands), list[Storage]()
-        if call.written:
-            uses = [(tensor, Role.WRITTEN, not call.is_late) for tensor in call.written]
-            operands += self._memory.operands(uses, written=storages)
-        if uses := _results(call, result):
-            operands += self._memory.operands(uses, written=storages, are_new=True)
-        if operands:
-            kernels = self._kernels(call, result, launched)
-            self._add(operation._replace(kernels=kernels, operands=operands), storages)
-
-    def _kernels(self, call: Call, result: Any, launched: list[str]) -> list[str] | None:
+    def _kernels(self, call: Call, results: _Results, launched: list[str]) -> list[str] | None:
         if call.code:  # An autotuner's trials come before the launch that counts.
             return [" ".join([*launched[-1:], call.code()])]
         if launched:
             return launched
-        if not any(each.is_cuda for each in (*call.read, *call.written, *calls.tensors_of(result))):
+        tensors = chain(call.read, call.written, *(tensors for _, tensors in results))
+        if not any(tensor.is_cuda for tensor in tensors):
             return [state.cpu_kernels()]
         return [] if self._memory.sees_all_writes else None
 
-    def _add(self, operation: Operation, written: Sequence[Storage] = ()) -> None:
+    def _add(self, row: OperationRow, values: Sequence[Value]) -> None:
         if tape := self._tapes.current():
-            tape.add(partial(self._replay, operation, written))
+            tape.add(partial(self._replay, row, values))
         elif self.is_chosen:
             self._count += 1
-            if self._count <= _MOST:
-                self._found.append(operation)
-            else:
+            if self._count > _MOST:
                 self._writer.gap(f"Only the first {_MOST} operations of a step are traced.")
+                return
+            self._found.append((row, values))
             if len(self._found) >= _BATCH:
                 self.flush()
 
-    def _replay(self, operation: Operation, written: Sequence[Storage], copies: Copies) -> None:
+    def _replay(self, row: OperationRow, values: Sequence[Value], copies: Copies) -> None:
         if self.is_chosen:
-            self._memory.replayed(written)
-            if operation.random is not None:
-                generator = torch.cuda.default_generators[torch.cuda.current_device()]
-                operation = operation._replace(random=state.state_of(generator))
-            values = (replayed(value, copies) for value in values_of([operation]))
-            self._add(next(with_values([operation], values)))
+            *what, random, operands = row
+            if random is not None:
+                random = state.state_of(torch.cuda.default_generators[torch.cuda.current_device()])
+            self._add((*what, random, operands), [replayed(value, copies) for value in values])
 
     def flush(self) -> None:
-        if self._found:
-            found, self._found = self._found, []
-            self._writer.operations(found)
+        found, self._found = self._found, []
+        if found:
+            rows, values = zip(*found, strict=True)
+            self._writer.operations(rows, list(chain.from_iterable(values)))
             self._writer.flush()
 
 
-def _results(call: Call, result: Any) -> list[Use]:
+def _results(call: Call, result: Any) -> _Results:
     """Without those that are arguments."""
-    uses = []
-    for at, part in enumerate(result if isinstance(result, tuple) else [result]):
-        role = Role.UNDEFINED if call.scratch is not None and at >= call.scratch else call.role
-        for tensor in calls.tensors_of(part):
-            if not any(tensor is each for each in call.written):
-                uses.append((tensor, role, role == Role.WRITTEN and not call.is_late))
-    return uses
+    parts = [(call.role, result)]
+    if call.scratch is not None and isinstance(result, tuple):
+        parts = [(call.role, result[: call.scratch]), (Role.UNDEFINED, result[call.scratch :])]
+    written = set(map(id, call.written))
+    return [
+        (role, [t for t in calls.tensors_of(part) if id(t) not in written]) for role, part in parts
+    ]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from identity.trace.fingerprints import tensors as fingerprints
+from identity.trace.fingerprints.spans import layout_of
 from identity.trace.model import Role, Source
 from identity.trace.recording.operations.calls import Call
 
@@ -35,8 +36,7 @@ def undone(written: Sequence[Any], generators: Sequence[Any]) -> Iterator[None]:
 
 def _bytes_of(tensor: Any) -> Any:
     """A tensor of its own, so that autograd counts no write, and strides do not matter."""
-    found = fingerprints.span_of(tensor)
-    assert found
+    extent = layout_of(tensor.itemsize, tensor.shape, tensor.stride()).extent
     start = tensor.storage_offset() * tensor.itemsize
     empty = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-    return empty.set_(tensor.untyped_storage(), start, (found[1].layout.extent,))
+    return empty.set_(tensor.untyped_storage(), start, (extent,))

@@ -15,6 +15,8 @@ from identity.trace.recording.operations.composites import Composites
 from identity.trace.recording.operations.recorder import Recorder
 from identity.trace.recording.writer import Writer
 
+_PLAIN = frozenset([torch.Tensor, torch.nn.Parameter])
+
 
 class Watcher:
     def __init__(self, recorder: Recorder, writer: Writer, tapes: Tapes, undo: ExitStack) -> None:
@@ -64,15 +66,17 @@ class Watcher:
         run = partial(operator, *arguments, **keywords)
         if not self.recorder.is_on or dispatch.is_rehearsal()():
             return run()
-        if any(each is not torch.Tensor and each is not torch.nn.Parameter for each in types):
+        if types and not _PLAIN.issuperset(types):
             return NotImplemented  # The subclass comes back to us with its plain tensors.
         call = None
-        with self._writer.excusing():
+        try:
             self._composites.before_next()
             if known := calls.describe(operator):
                 call = calls.of_operator(known, run, arguments, keywords)
             else:
                 self.recorder.places.passing()
+        except Exception as error:
+            self._writer.excuse(error)
         result = self.recorder.record(call) if call else run()
         self._composites.after(operator, result)
         return result
