@@ -2,11 +2,13 @@
 
 import contextlib
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from identity.cuda import graphs, streams
 from identity.cuda.driver import api, call
 from identity.cuda.images import Image
+from identity.errors import DriverError
 
 _PORTABLE_AND_MAPPED = 3
 
@@ -32,9 +34,25 @@ class Context:
             undo.callback(call, "cuThreadExchangeStreamCaptureMode", mode)
             yield
 
-    def function(self, cubin: bytes, symbol: str) -> object:
+    def kernel(
+        self, cubin: bytes, symbol: str, threads: int, argument: Any
+    ) -> Callable[[int, int], None]:
+        """Gives `launch(blocks, stream)`. The kernel's one argument is what that buffer holds."""
         with self._entered():
-            return call("cuModuleGetFunction", Image(cubin).handle, symbol.encode())
+            function = call("cuModuleGetFunction", Image(cubin).handle, symbol.encode())
+        pointers = (ctypes.c_void_p * 1)(ctypes.addressof(argument))
+
+        def launch(blocks: int, stream: int) -> None:
+            given = function, blocks, 1, 1, threads, 1, 1, 0, stream, ctypes.addressof(pointers), 0
+            try:
+                call("cuLaunchKernel", *given)
+            except (
+                DriverError
+            ):  # This is rare, so we do not ask each time whose context is current.
+                with self._entered():
+                    call("cuLaunchKernel", *given)
+
+        return launch
 
     def zeros(self, size: int) -> int:
         """The address of that many bytes on the device."""
@@ -51,23 +69,10 @@ class Context:
         ctypes.memset(address, 0, size)
         return address
 
-    def launch(
-        self, function: object, blocks: int, threads: int, stream: int, parameters: int
-    ) -> None:
-        """`parameters` is the address of an array of pointers to the kernel's arguments."""
-        self._call(
-            "cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, 0, stream, parameters, 0
-        )
-
     def copy_to_host(self, target: int, source: int, size: int, stream: int) -> None:
-        self._call("cuMemcpyDtoHAsync", target, source, size, stream)
-
-    def _call(self, name: str, *arguments: object) -> None:
-        if int(call("cuCtxGetCurrent")) == self._number:
-            call(name, *arguments)
-        else:
-            with self._entered():
-                call(name, *arguments)
+        is_current = int(call("cuCtxGetCurrent")) == self._number
+        with contextlib.nullcontext() if is_current else self._entered():
+            call("cuMemcpyDtoHAsync", target, source, size, stream)
 
 
 def hide_last_launch(stream: int) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from identity.cuda import cupti
 
+GRAPH = "cuGraphLaunch"
 _DRIVER = 1  # CUPTI's domain for the driver's functions, which the runtime's launches pass too
 _WRITES = re.compile(rb"cu(Launch(Cooperative)?Kernel(?!Multi)|GraphLaunch|Memcpy(?!DtoH)|Memset)")
 _SHAPE = struct.Struct("<6I")
@@ -31,7 +32,7 @@ _Callback = ctypes.CFUNCTYPE(None, c_void_p, c_uint32, c_uint32, ctypes.POINTER(
 
 
 class Listener:
-    """Calls `heard` with a kernel's symbol, grid and block, or with None for any other write."""
+    """Calls `heard` with a kernel's symbol, grid and block, with GRAPH, or with None for a copy."""
 
     def __init__(self, heard: Callable[[str | None], None], ignored: str) -> None:
         self._heard, self._ignored = heard, ignored.encode()
@@ -54,7 +55,7 @@ class Listener:
         if call.is_exit:
             return
         if b"Kernel" not in (name := _functions()[number]):
-            self._heard(None)
+            self._heard(GRAPH if b"Graph" in name else None)
         elif (symbol := call.symbol) != self._ignored:
             # cuLaunchKernelEx has a pointer to the shape. The others have it after the function.
             shape = (

@@ -1,5 +1,6 @@
 import hashlib
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -98,6 +99,13 @@ def test_a_tensor_whose_storage_was_freed_is_refused():
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90", "sm_120"])
 def test_the_kernel_compiles(arch):
     assert b"identity_fingerprint" in device.cubin(arch)
+
+
+@pytest.mark.gpu
+def test_a_thread_that_has_no_context_yet_can_take_one():
+    tensor = torch.arange(5.0, device="cuda")
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(fingerprint, tensor).result() == fingerprint(tensor.cpu())
 
 
 @pytest.mark.gpu

@@ -53,7 +53,11 @@ class Search:
                 self._visit(*pair)
         if not self._roots:
             return None
-        root = min(self._roots, key=Root.order)
+        # One run's own search may have come to an operation that the other run has too.
+        paired = [root for root in self._roots if root.finding != Finding.OTHER_OPERATION]
+        known = {side for root in paired for side in enumerate(root.at)}
+        alone = [root for root in self._roots if known.isdisjoint(enumerate(root.at))]
+        root = min([*paired, *alone], key=Root.order)
         return self._behind(root) or root
 
     def _visit(self, i: int, j: int) -> None:
@@ -106,6 +110,8 @@ class Search:
             if ours or is_output:
                 return False
             root = Root(Finding.OUTSIDE, (x.at, y.at), x.operand, doubt=2)
+        elif _is_overwritten(x.operand, operation):
+            return None
         elif unwritten and not x.operand.name:
             suspects = self._flows[0].unseen_between(unwritten[-1].at, x.at)
             if is_output and not suspects:
@@ -173,6 +179,13 @@ class Search:
                     if _is_novel(second.operations[j].having(Role.WRITTEN), first):
                         return Root(Finding.SAME_INPUTS, (i, j))
         return None
+
+
+def _is_overwritten(read: Operand, operation: Operation) -> bool:
+    """Any tensor of a kernel counts as read, though its output is in memory that is new."""
+    written = (w for w in operation.having(Role.WRITTEN) if w[1:4] == read[1:4])
+    is_kernel = operation.source in (Source.COMPILED, Source.TRITON)
+    return is_kernel and not read.name and any(each.value != read.value for each in written)
 
 
 def _may_differ(a: Operand, b: Operand) -> bool:

@@ -27,40 +27,39 @@ class Device:
     def __init__(self, ordinal: int) -> None:
         self.ordinal, found = ordinal, describe(ordinal)
         self._context = background.Context(ordinal)
-        self._function = self._context.function(cubin(found.arch), FINGERPRINT_KERNEL)
         self._most_blocks = found.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR
         self._live, self._captured = Pool(self._context, False), Pool(self._context, True)
         self._table = ctypes.create_string_buffer(_ENTRY.size * _ENTRIES)
-        self._parameters = (ctypes.c_void_p * 1)(ctypes.addressof(self._table))
+        self._launch = self._context.kernel(
+            cubin(found.arch), FINGERPRINT_KERNEL, _THREADS, self._table
+        )
         self._lock = threading.RLock()
 
     def take(
         self, spans: Sequence[Span], stream: int, boards: dict[Board, "Device"] | None = None
     ) -> list[Cell]:
         """If the stream is being captured, `boards` gains those that the graph will write."""
-        cells = []
+        cells: list[Cell] = []
         with self._lock:
             if boards is not None and self._captured.board not in boards:
                 self._captured.board = None  # Each graph has boards of its own.
             for start in range(0, len(spans), _ENTRIES):
                 some = spans[start : start + _ENTRIES]
                 board, first = (self._live if boards is None else self._captured).reserve(len(some))
-                self._launch(some, board, first, stream)
-                cells += [Cell(board, n, span[2]) for n, span in enumerate(some, first)]
+                scratch, results, blocks = board.memory.scratch, board.memory.results, 0
+                for row, (address, layout, seed) in enumerate(some):
+                    size, cell = layout.size, (first + row) * CELL_SIZE
+                    blocks += min(size // _BYTES_PER_BLOCK + 1, self._most_blocks)
+                    entry = address, size, scratch + cell, results + cell, blocks
+                    _ENTRY.pack_into(
+                        self._table, row * _ENTRY.size, *entry, geometry(layout, address % 16)
+                    )
+                    cells.append(Cell(board, first + row, seed))
+                self._launch(blocks, stream)
                 if boards is not None:
                     boards[board] = self
                     background.hide_last_launch(stream)
         return cells
-
-    def _launch(self, spans: Sequence[Span], board: Board, first: int, stream: int) -> None:
-        scratch, results, blocks = board.memory.scratch, board.memory.results, 0
-        for row, (address, layout, _) in enumerate(spans):
-            blocks += min(layout.size // _BYTES_PER_BLOCK + 1, self._most_blocks)
-            cell = (first + row) * CELL_SIZE
-            entry = address, layout.size, scratch + cell, results + cell, blocks
-            _ENTRY.pack_into(self._table, row * _ENTRY.size, *entry, geometry(layout, address % 16))
-        parameters = ctypes.addressof(self._parameters)
-        self._context.launch(self._function, blocks, _THREADS, stream, parameters)
 
     def fetch(self, captured: Board, stream: int) -> Copies:
         """Copy what a replay on this stream has written, before the next one overwrites it."""

@@ -72,7 +72,7 @@ def span_of(tensor: Any) -> tuple[int, Span] | None:
     end = tensor.storage_offset() * itemsize + layout.extent
     if layout.size and end > tensor.untyped_storage().nbytes():
         return None
-    ordinal, address = tensor.get_device(), reading.address()(tensor)
+    ordinal, address = tensor.get_device() if layout.size else HOST, reading.address()(tensor)
     if not can_read(ordinal, layout, address % 16):
         return None
     return ordinal, (address, layout, form_and_seed(tensor.dtype, shape)[1])
@@ -82,20 +82,24 @@ def can_read(ordinal: int, layout: Layout, misalignment: int) -> bool:
     return ordinal == HOST or not layout.sizes or bool(_gpu().geometry(layout, misalignment))
 
 
-def take_spans(spans: Sequence[tuple[int, Span]], is_captured: bool) -> list[Value]:
-    values: list[Value] = [None] * len(spans)
-    on_devices: dict[int, list[int]] = {}
-    for at, (ordinal, span) in enumerate(spans):
-        if ordinal == HOST or not span[1].size:
-            values[at] = host.fingerprint(span)
-        elif not is_captured or capturing is not None:  # Otherwise we would hear of no replay.
-            on_devices.setdefault(ordinal, []).append(at)
-    for ordinal, places in on_devices.items():
-        stream, boards = torch_internals.raw_stream()(ordinal), capturing if is_captured else None
-        cells = _gpu().at(ordinal).take([spans[at][1] for at in places], stream, boards)
-        for at, cell in zip(places, cells, strict=True):
-            values[at] = cell
-    return values
+def take_spans(spans: Sequence[tuple[int, Span]], is_captured: bool) -> Sequence[Value]:
+    by_device: dict[int, list[Span]] = {}
+    for ordinal, span in spans:
+        by_device.setdefault(ordinal, []).append(span)
+    if len(by_device) == 1:
+        return _take_on(*by_device.popitem(), is_captured)
+    taken = {at: iter(_take_on(at, some, is_captured)) for at, some in by_device.items()}
+    return [next(taken[ordinal]) for ordinal, _ in spans]
+
+
+def _take_on(ordinal: int, spans: list[Span], is_captured: bool) -> Sequence[Value]:
+    if ordinal == HOST:
+        return list(map(host.fingerprint, spans))
+    if is_captured and capturing is None:  # We would not hear of this graph's replays.
+        return [None] * len(spans)
+    stream, boards = torch_internals.raw_stream()(ordinal), capturing if is_captured else None
+    cells: Sequence[Value] = _gpu().at(ordinal).take(spans, stream, boards)
+    return cells
 
 
 @cache

@@ -53,6 +53,7 @@ class Tapes:
     def __init__(self, writer: Writer, undo: ExitStack) -> None:
         self._writer = writer
         self._open: Tape | None = None
+        self.is_replaying = False
         self._tapes: weakref.WeakKeyDictionary[Any, Tape] = weakref.WeakKeyDictionary()
         self.on_change: Callable[[], None] = lambda: None  # A capture has begun or ended.
         self.on_replay: Callable[[], None] = lambda: None
@@ -109,8 +110,13 @@ class Tapes:
         self.settle()
 
     def _replay(self, original: Method, graph: Any) -> None:
-        original(graph)
-        if self._writer.is_open and (tape := self._tapes.get(graph)):
+        tape = self._tapes.get(graph)
+        self.is_replaying = tape is not None
+        try:
+            original(graph)
+        finally:
+            self.is_replaying = False
+        if tape and self._writer.is_open:
             with self._writer.excusing(), reading.unobserved()():
                 self.on_replay()
                 tape.replay()

@@ -114,7 +114,6 @@ class _Hooks:
     def module_call(self, original: Function) -> Function:
         tracer, watcher = self._tracer, self._tracer.watcher
 
-        @functools.wraps(original)
         def call(module: Any, /, *arguments: Any, **keywords: Any) -> Any:
             if is_dynamo_compiling() or (tracer.caller and not watcher):
                 return original(module, *arguments, **keywords)
@@ -134,7 +133,7 @@ class _Hooks:
         if watcher:
             watcher.recorder.places.call_code = call.__code__
         compiled.pass_through()(call)
-        return call
+        return functools.wraps(original)(call)
 
     def compile(self, original: Function, /, *arguments: Any, **keywords: Any) -> Any:
         made, tracer = original(*arguments, **keywords), self._tracer

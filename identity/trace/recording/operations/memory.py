@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 
 from identity.torch_internals import reading
 from identity.trace.fingerprints import tensors as fingerprints
-from identity.trace.fingerprints.spans import Layout, layout_of
+from identity.trace.fingerprints.spans import Layout, Span, layout_of
 from identity.trace.fingerprints.tensors import HOST
 from identity.trace.fingerprints.values import Value, form_and_seed
 from identity.trace.model import Role
 
 _READ, _REPEATED = Role.READ, Role.REPEATED
+_Values = dict[tuple[int, Layout], Value]  # by where each begins
 
 
 class _Storage:
@@ -26,7 +27,7 @@ class _Storage:
         self.number, self.reference = number, weakref.ref(storage)
         self.is_graphs = False  # A graph uses this address, whichever tensor now stands for it.
         self.names: dict[int, str] = {}
-        self.values: dict[tuple[int, Layout], Value] = {}
+        self.values: _Values = {}
         self.epoch = -1
 
 
@@ -42,11 +43,14 @@ class _Shape(NamedTuple):
 class Operands:
     """Those of one operation. Each row is an Operand without its value, which may be pending."""
 
-    __slots__ = ("rows", "values")
+    __slots__ = ("rows", "spans", "values", "waiting")
 
     def __init__(self) -> None:
         self.rows: list[tuple[Any, ...]] = []
         self.values: list[Value] = []
+        # For each value that is yet to be taken: what to read, and where to put it and keep it.
+        self.spans: list[tuple[int, Span]] = []
+        self.waiting: list[tuple[int, _Values, tuple[int, Layout]]] = []
 
 
 class Memory:
@@ -98,7 +102,7 @@ class Memory:
         are_new: bool = False,
     ) -> None:
         rows, values, is_read, epoch = operands.rows, operands.values, role is _READ, self._epoch
-        wanted, waiting = [], []
+        code = int(role)  # The garbage collector ignores a tuple of plain values.
         for tensor in tensors:
             try:
                 strides, address, held = (
@@ -110,7 +114,7 @@ class Memory:
             except RuntimeError:  # It is sparse, nested or the like.
                 shape = None
             if not shape:
-                rows.append((role, 0, 0, 0, False, fingerprints.form_of(tensor), (), ""))
+                rows.append((code, 0, 0, 0, False, fingerprints.form_of(tensor), (), ""))
                 values.append(fingerprints.take([tensor])[0] if is_readable else None)
                 continue
             ordinal, itemsize, form, layout, is_dense, can_read = shape
@@ -123,20 +127,24 @@ class Memory:
             if storage.epoch != epoch or not is_read:
                 storage.values, storage.epoch = {}, epoch
             end, name = start + layout.extent, storage.names.get(start, "")
-            rows.append((role, storage.number, start, end, is_dense, form, strides, name))
-            values.append(value := storage.values.get((start, layout)))
+            rows.append((code, storage.number, start, end, is_dense, form, strides, name))
+            values.append(value := storage.values.get((start, layout)) if is_readable else None)
             # A replay reads the host's memory later, when we are not there to see it.
             is_late = self._is_captured and ordinal == HOST and strides
             if value is None and is_readable and can_read and not is_late:
-                wanted.append((ordinal, (address, layout, 0)))
                 is_kept = self.sees_all_writes and ordinal != HOST and role is not _REPEATED
-                waiting.append(
-                    (len(values) - 1, storage.values if is_kept else {}, (start, layout))
-                )
-        if wanted:
-            taken = fingerprints.take_spans(wanted, self._is_captured)
-            for (at, kept, key), value in zip(waiting, taken, strict=True):
-                values[at] = kept[key] = value
+                kept = storage.values if is_kept else {}
+                operands.spans.append((ordinal, (address, layout, 0)))
+                operands.waiting.append((len(values) - 1, kept, (start, layout)))
+
+    def take(self, operands: Operands) -> None:
+        """Start on the values that are not known, all in one launch."""
+        if operands.spans:
+            taken = fingerprints.take_spans(operands.spans, self._is_captured)
+            for (at, kept, key), value in zip(operands.waiting, taken, strict=True):
+                operands.values[at] = kept[key] = value
+            operands.spans.clear()
+            operands.waiting.clear()
 
 
 @lru_cache(maxsize=4096)

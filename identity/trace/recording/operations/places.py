@@ -55,7 +55,9 @@ class Places:
         self._graphs[name] = nodes
 
     def clear(self) -> None:
-        self._forward.clear()
+        """Some are kept, since a backward pass may be captured after its forward pass."""
+        if len(self._forward) > _MOST_NODES // 16:
+            self._forward.clear()
         self._again.clear()
 
     def passing(self) -> None:

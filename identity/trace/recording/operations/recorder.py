@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -45,8 +45,9 @@ class Recorder:
         self.places, self._memory = Places(models), Memory()
         self.is_chosen = self._is_started = False
         self._listener: Listener | None = None
-        self._found: list[tuple[OperationRow, Sequence[Value]]] = []
-        self._count = 0
+        self._found: list[OperationRow] = []
+        self._values: list[Value] = []
+        self._count, self._lock = 0, threading.RLock()
         self._launched: dict[int, list[str]] = {}  # by each thread that is inside an operation
 
     # Starting and stopping.
@@ -105,7 +106,8 @@ class Recorder:
             return
         self.forget_values()
         with self._writer.excusing():
-            if kernel and self.is_on and not torch_internals.is_compiling():
+            is_known = self._tapes.is_replaying or not kernel or torch_internals.is_compiling()
+            if kernel and self.is_on and not is_known:
                 name, place = kernel.partition(" <<<")[0], self.places.here()
                 self._add((name, Source.UNSEEN, place, "", [kernel], _NO_SETTINGS, None, ()), ())
 
@@ -118,11 +120,14 @@ class Recorder:
         tape = self._tapes.current()
         self._memory.set_captured(tape is not None)
         self.forget_values()
-        for key, tensor in zip(keys, tensors, strict=True):
-            parts = [part for part in plain_parts(tensor) if fingerprints.span_of(part)]
-            self._memory.add(read := Operands(), parts, Role.READ)
-            row = label(key), Source.STEP, _NOWHERE, "", (), _NO_SETTINGS, None, read.rows
-            self._add(row, read.values)
+        read, ends = Operands(), [0]
+        for tensor in tensors:
+            self._memory.add(read, filter(fingerprints.span_of, plain_parts(tensor)), Role.READ)
+            ends.append(len(read.rows))
+        self._memory.take(read)
+        for key, (start, end) in zip(keys, pairwise(ends), strict=True):
+            what = label(key), Source.STEP, _NOWHERE, "", (), _NO_SETTINGS, None
+            self._add((*what, tuple(read.rows[start:end])), read.values[start:end])
 
     def record(self, call: Call, place: Place | None = None) -> Any:
         """Run it, where our mode is off. Only its own exceptions get out."""
@@ -138,15 +143,18 @@ class Recorder:
             result = call.run()
             try:
                 results = _results(call, result)
-                kernels = self._kernels(call, results, launched.copy())
+                kernels = self._kernels(call, results, tuple(launched))
                 if call.written:
                     memory.add(operands, call.written, Role.WRITTEN, is_readable=not call.is_late)
                 for role, tensors in results:
                     is_readable = role is Role.WRITTEN and not call.is_late
                     memory.add(operands, tensors, role, is_readable=is_readable, are_new=True)
+                memory.take(operands)
                 if operands.rows:
                     what = call.name, call.source, place, call.arguments, kernels
-                    self._add((*what, self._settings.now(), random, operands.rows), operands.values)
+                    self._add(
+                        (*what, self._settings.now(), random, tuple(operands.rows)), operands.values
+                    )
             except Exception as error:
                 self._writer.excuse(error)
             return result
@@ -160,9 +168,9 @@ class Recorder:
         self._memory.set_captured(is_captured := self._tapes.current() is not None)
         self._memory.add(operands, call.read, Role.READ)
         if call.perhaps_read:
-            self._memory.add(unread := Operands(), call.perhaps_read, Role.READ, is_readable=False)
-            operands.rows += unread.rows
-            operands.values += [None] * len(unread.rows)
+            self._memory.add(operands, call.perhaps_read, Role.READ, is_readable=False)
+        if call.written:  # Otherwise its inputs can wait for the launch that reads its outputs.
+            self._memory.take(operands)
         if self._repeats and repeating.can_repeat(call, is_captured):
             self._repeat(call, operands, is_captured)
         if not call.generator:
@@ -179,6 +187,7 @@ class Recorder:
                 with repeating.undone(call.written, generators):
                     made = dict(_results(call, call.run())).get(Role.WRITTEN, [])
                     self._memory.add(again, [*call.written, *made], Role.REPEATED)
+                    self._memory.take(again)
         except torch.OutOfMemoryError:
             self._writer.gap(f"There was not the memory to run {call.name} again.")
             return
@@ -187,7 +196,9 @@ class Recorder:
         operands.rows += again.rows
         operands.values += again.values
 
-    def _kernels(self, call: Call, results: _Results, launched: list[str]) -> list[str] | None:
+    def _kernels(
+        self, call: Call, results: _Results, launched: Sequence[str]
+    ) -> Sequence[str] | None:
         if call.code:  # An autotuner's trials come before the launch that counts.
             return [" ".join([*launched[-1:], call.code()])]
         if launched:
@@ -205,7 +216,9 @@ class Recorder:
             if self._count > _MOST:
                 self._writer.gap(f"Only the first {_MOST} operations of a step are traced.")
                 return
-            self._found.append((row, values))
+            with self._lock:
+                self._found.append(row)
+                self._values += values
             if len(self._found) >= _BATCH:
                 self.flush()
 
@@ -217,10 +230,10 @@ class Recorder:
             self._add((*what, random, operands), [replayed(value, copies) for value in values])
 
     def flush(self) -> None:
-        found, self._found = self._found, []
+        with self._lock:
+            found, values, self._found, self._values = self._found, self._values, [], []
         if found:
-            rows, values = zip(*found, strict=True)
-            self._writer.operations(rows, list(chain.from_iterable(values)))
+            self._writer.operations(found, values)
             self._writer.flush()
 
 

@@ -51,8 +51,7 @@ class Watcher:
         """A thread has its own modes. Autograd's threads copy those of the one that calls them."""
         if self.recorder.is_on == self._mode.is_on() or self.recorder.is_inside():
             return
-        # The engine and the compiler put the thread's modes back as they found them.
-        if dispatch.autograd().task() == -1 and not dispatch.is_rehearsal()():
+        if not dispatch.is_rehearsal()():
             self._mode.turn(self.recorder.is_on)
 
     def _leave_inference(self, original: Any, /, *arguments: Any) -> None:
