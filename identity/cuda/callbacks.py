@@ -9,11 +9,13 @@ from functools import cache, lru_cache
 from typing import Any
 
 from identity.cuda import cupti
+from identity.cuda.background import UNHEARD
 
 GRAPH = "cuGraphLaunch"
 _DRIVER = 1  # CUPTI's domain for the driver's functions, which the runtime's launches pass too
 _WRITES = re.compile(rb"cu(Launch(Cooperative)?Kernel(?!Multi)|GraphLaunch|Memcpy(?!DtoH)|Memset)")
 _SHAPE = struct.Struct("<6I")
+_Shape = ctypes.c_char * _SHAPE.size
 
 
 class _Call(ctypes.Structure):
@@ -63,7 +65,7 @@ class Listener:
                 if b"Ex" in name
                 else call.parameters + 8
             )
-            self._heard(_described(symbol, ctypes.string_at(shape or 0, _SHAPE.size)))
+            self._heard(_described(symbol, _Shape.from_address(shape or 0).raw))
 
 
 @lru_cache(maxsize=4096)
@@ -77,6 +79,11 @@ def _functions() -> dict[int, bytes]:
     found, name = {}, c_char_p()
     for number in range(1, 2000):
         status = cupti.library().cuptiGetCallbackName(_DRIVER, number, byref(name))
-        if not status and name.value and _WRITES.match(name.value):
+        if (
+            not status
+            and name.value
+            and _WRITES.match(name.value)
+            and name.value.decode() != UNHEARD
+        ):
             found[number] = name.value
     return found

@@ -5,7 +5,7 @@
     "begin"       version, rank, role
     "table"       number, [[kind, owner, name, form]...]     A number may be given anew.
     "tensors"     a table's number, a u64 for each of its rows
-    "operations"  zlib(msgpack([[settings...], [operation...]])), a u64 for each operand
+    "operations"  zlib(msgpack(operation, or the settings of those that follow)*), a u64 an operand
     "gap"         text
     "step"        end, has operations, and what has changed of random, settings and options
     "fold"        The steps so far were only the beginning of step 0.
@@ -44,7 +44,7 @@ _FRAME = struct.Struct("<II")
 _TABLES = 4096  # Inputs of ever new shapes would otherwise fill the memory.
 _LARGEST = 1 << 28  # of a frame, in bytes
 
-# The fields of an Operation, whose operands are without their values.
+# The fields of an Operation, without its settings and without its operands' values.
 OperationRow = tuple[Any, ...]
 
 
@@ -67,12 +67,6 @@ class Encoder:
             table = frame("table", number, [(*key, form) for key, form in rows])
         return table + frame("tensors", number, _words(values))
 
-    def operations(self, operations: Sequence[OperationRow], values: Sequence[int]) -> bytes:
-        settings = list({id(each[5]): each[5] for each in operations}.values())
-        numbers = {id(each): number for number, each in enumerate(settings)}
-        rows = [(*each[:5], numbers[id(each[5])], *each[6:]) for each in operations]
-        return frame("operations", zlib.compress(_pack([settings, rows]), 1), _words(values))
-
     def step(self, end: End, has_operations: bool, *states: Mapping[str, object]) -> bytes:
         changes = [
             {
@@ -86,6 +80,27 @@ class Encoder:
         ]
         self._states = states
         return frame("step", end, has_operations, *changes)
+
+
+class Batch:
+    """Operations for one frame. Each is packed at once, so the garbage collector never sees it."""
+
+    def __init__(self) -> None:
+        self._packed: list[bytes] = []
+        self._pack = msgpack.Packer(unicode_errors="backslashreplace").pack
+        self._settings: Mapping[str, str] | None = None
+
+    def __len__(self) -> int:
+        return len(self._packed)
+
+    def add(self, row: OperationRow, settings: Mapping[str, str] | None) -> None:
+        if settings is not None and settings is not self._settings:
+            self._settings = settings
+            self._packed.append(self._pack(settings))
+        self._packed.append(self._pack(row))
+
+    def encoded(self, values: Sequence[int]) -> bytes:
+        return frame("operations", zlib.compress(b"".join(self._packed), 1), _words(values))
 
 
 def frame(*fields: object) -> bytes:
@@ -198,10 +213,16 @@ def _changed(state: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
 
 def _operations(data: bytes, words: bytes) -> Iterator[Operation]:
     plain = zlib.decompressobj().decompress(data, _LARGEST)
-    settings, rows = msgpack.unpackb(plain, use_list=False)
+    unpacker = msgpack.Unpacker(use_list=False, max_buffer_size=_LARGEST)
+    unpacker.feed(plain)
     values = list(struct.unpack(f"<{len(words) // 8}Q", words))[::-1]
-    for name, source, place, arguments, kernels, number, random, operands in rows:
+    settings = {}
+    for item in unpacker:
+        if isinstance(item, dict):
+            settings = item
+            continue
+        name, source, place, arguments, kernels, random, rows = item
+        operands = [Operand._make((Role(role), *rest, values.pop())) for role, *rest in rows]
         yield Operation(
-            *(name, Source(source), Place(*place), arguments, kernels, settings[number], random),
-            [Operand._make((Role(role), *rest, values.pop())) for role, *rest in operands],
+            name, Source(source), Place(*place), arguments, kernels, random, operands, settings
         )

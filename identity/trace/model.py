@@ -95,9 +95,9 @@ class Operation(NamedTuple):
     place: Place
     arguments: str  # those that are no tensors
     kernels: Sequence[str] | None  # None if they could not be seen
-    settings: Mapping[str, str]
     random: int | None  # the state of the generator that it draws from
     operands: Sequence[Operand]
+    settings: Mapping[str, str]
 
     def having(self, role: Role) -> list[Operand]:
         return [operand for operand in self.operands if operand.role == role]

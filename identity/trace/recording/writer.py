@@ -53,8 +53,8 @@ class Writer:
         self._is_wanted = True
         self._queue.append((values, partial(self._encoder.tensors, rows)))
 
-    def operations(self, rows: Sequence[file.OperationRow], values: Sequence[Value]) -> None:
-        self._queue.append((values, partial(self._encoder.operations, rows)))
+    def operations(self, batch: file.Batch, values: Sequence[Value]) -> None:
+        self._queue.append((values, batch.encoded))
 
     def gap(self, text: str) -> None:
         if text not in self._gaps and len(self._gaps) < 1000:

@@ -31,14 +31,13 @@ _FORWARD: dict[str, Callable[..., bool]] = {
     "linalg_eigvalsh": _always,
     "linalg_eigvals": _always,
 }
-_BACKWARD = {"aten.prod", "aten.cumprod", "aten.masked_fill.Tensor", "aten.masked_fill_.Tensor"}
+BACKWARD = {"aten.prod", "aten.cumprod", "aten.masked_fill", "aten.masked_fill_"}
 
 
 class Composites:
     def __init__(self, recorder: Recorder, mode: Mode) -> None:
         self._recorder, self._mode = recorder, mode
-        self._waiting: list[tuple[str, Any]] = []
-        self._has_backward: dict[Any, bool] = {}
+        self.waiting: list[tuple[str, Any]] = []
         self._was_watching = False
 
     def attach(self, undo: ExitStack) -> None:
@@ -51,30 +50,24 @@ class Composites:
         run, known = partial(whole, *given, **named), calls.describe(operator)
         is_plain = all(map(reading.is_plain(), calls.tensors_of(given)))
         if not (
-            known
-            and is_plain
-            and applies(*given, **named)
-            and self._recorder.is_on
-            and self._mode.is_on()
+            is_plain and applies(*given, **named) and self._recorder.is_on and self._mode.is_on()
         ):
             return run()
         with self._mode.off():
-            return self._recorder.record(calls.of_operator(known, run, given, named))
+            return self._recorder.record(known.call(run, given, named))
 
-    def after(self, operator: Any, result: Any) -> None:
+    def after(self, operator: calls.Operator, result: Any) -> None:
         """The result has no node until autograd has had it back."""
-        if (has_backward := self._has_backward.get(operator)) is None:
-            names = {str(operator), str(operator).rpartition(".")[0]}
-            has_backward = self._has_backward[operator] = bool(names & _BACKWARD)
-        if has_backward and torch.is_grad_enabled():
-            self._waiting.append((str(operator).split(".")[1], result))
+        if str(operator.operator).endswith(".Scalar") or not torch.is_grad_enabled():
+            return
+        self.waiting.append((operator.name, result))
 
     def before_next(self) -> None:
-        while self._waiting:
-            name, result = self._waiting.pop()
+        while self.waiting:
+            name, result = self.waiting.pop()
             if node := result.grad_fn:
                 node.register_prehook(self._hide)
-                node.register_hook(partial(self._show, f"aten.{name} backward"))
+                node.register_hook(partial(self._show, f"{name} backward"))
 
     def _hide(self, gradients: Any) -> None:
         self._was_watching = self._recorder.is_on and self._mode.is_on()

@@ -17,7 +17,8 @@ from identity.trace.fingerprints.values import Value, form_and_seed
 from identity.trace.model import Role
 
 _READ, _REPEATED = Role.READ, Role.REPEATED
-_Values = dict[tuple[int, Layout], Value]  # by where each begins
+_Values = dict[tuple[int, int], Value]  # by where each begins, and its layout
+_numbers = itertools.count(1)
 
 
 class _Storage:
@@ -26,17 +27,18 @@ class _Storage:
     def __init__(self, number: int, storage: Any) -> None:
         self.number, self.reference = number, weakref.ref(storage)
         self.is_graphs = False  # A graph uses this address, whichever tensor now stands for it.
-        self.names: dict[int, str] = {}
+        self.names: dict[int, str] | None = None
         self.values: _Values = {}
         self.epoch = -1
 
 
 class _Shape(NamedTuple):
-    ordinal: int
     itemsize: int
     form: str
     layout: Layout
-    is_dense: bool
+    number: int  # stands for the layout, which is slow to hash
+    size: int
+    extent: int
     is_readable: bool  # by the kernel, at any alignment
 
 
@@ -50,13 +52,12 @@ class Operands:
         self.values: list[Value] = []
         # For each value that is yet to be taken: what to read, and where to put it and keep it.
         self.spans: list[tuple[int, Span]] = []
-        self.waiting: list[tuple[int, _Values, tuple[int, Layout]]] = []
+        self.waiting: list[tuple[int, _Values, tuple[int, int]]] = []
 
 
 class Memory:
     def __init__(self) -> None:
         self._storages: dict[tuple[int, int], _Storage] = {}
-        self._numbers = itertools.count(1)
         self._address = reading.address()
         self._epoch = 0
         self._is_captured = False
@@ -81,7 +82,8 @@ class Memory:
             if found := fingerprints.span_of(part):
                 start = part.storage_offset() * part.itemsize
                 key = found[0], found[1][0] - start
-                self._storage(key, part.untyped_storage(), False).names[start] = name
+                storage = self._storage(key, part.untyped_storage(), False)
+                storage.names = {**(storage.names or {}), start: name}
 
     def _storage(self, key: tuple[int, int], held: Any, is_new: bool) -> _Storage:
         """Several storages may stand for one block, as those of two views of a NumPy array do."""
@@ -89,7 +91,7 @@ class Memory:
             first = known.reference()
             if first is held or known.is_graphs or (first is not None and not is_new):
                 return known
-        known = self._storages[key] = _Storage(next(self._numbers), held)
+        known = self._storages[key] = _Storage(next(_numbers), held)
         return known
 
     def add(
@@ -102,40 +104,40 @@ class Memory:
         are_new: bool = False,
     ) -> None:
         rows, values, is_read, epoch = operands.rows, operands.values, role is _READ, self._epoch
-        code = int(role)  # The garbage collector ignores a tuple of plain values.
+        code = int(role)
+        is_kept = self.sees_all_writes and role is not _REPEATED
         for tensor in tensors:
             try:
-                strides, address, held = (
-                    tensor.stride(),
-                    self._address(tensor),
-                    tensor.untyped_storage(),
-                )
-                shape = _shape(tensor.device, tensor.dtype, tensor.shape, strides, is_read)
+                strides, ordinal = tensor.stride(), tensor.get_device()
+                address, held = self._address(tensor), tensor.untyped_storage()
+                shape = _shape(ordinal, tensor.dtype, tensor.shape, strides, is_read)
             except RuntimeError:  # It is sparse, nested or the like.
-                shape = None
-            if not shape:
                 rows.append((code, 0, 0, 0, False, fingerprints.form_of(tensor), (), ""))
                 values.append(fingerprints.take([tensor])[0] if is_readable else None)
                 continue
-            ordinal, itemsize, form, layout, is_dense, can_read = shape
+            itemsize, form, layout, number, size, extent, can_read = shape
             start = tensor.storage_offset() * itemsize
-            if not layout.size or address == start:  # It has no elements, or no memory.
+            if not size or address == start:  # It has no elements, or no memory.
                 continue
-            storage = self._storage((ordinal, address - start), held, are_new)
-            if self._is_captured and ordinal != HOST:
-                storage.is_graphs = True
+            storage = self._storages.get(key := (ordinal, address - start))
+            if not storage or storage.reference() is not held:
+                storage = self._storage(key, held, are_new)
+            if self._is_captured:
+                storage.is_graphs = ordinal != HOST
+                # A replay reads the host's memory later, when we are not there to see it.
+                can_read = can_read and (ordinal != HOST or not strides)
             if storage.epoch != epoch or not is_read:
                 storage.values, storage.epoch = {}, epoch
-            end, name = start + layout.extent, storage.names.get(start, "")
-            rows.append((code, storage.number, start, end, is_dense, form, strides, name))
-            values.append(value := storage.values.get((start, layout)) if is_readable else None)
-            # A replay reads the host's memory later, when we are not there to see it.
-            is_late = self._is_captured and ordinal == HOST and strides
-            if value is None and is_readable and can_read and not is_late:
-                is_kept = self.sees_all_writes and ordinal != HOST and role is not _REPEATED
-                kept = storage.values if is_kept else {}
+            name = storage.names.get(start, "") if storage.names else ""
+            rows.append(
+                (code, storage.number, start, start + extent, size == extent, form, strides, name)
+            )
+            value = storage.values.get((start, number)) if is_readable else None
+            if value is None and is_readable and can_read:
+                kept = storage.values if is_kept and ordinal != HOST else {}
                 operands.spans.append((ordinal, (address, layout, 0)))
-                operands.waiting.append((len(values) - 1, kept, (start, layout)))
+                operands.waiting.append((len(values), kept, (start, number)))
+            values.append(value)
 
     def take(self, operands: Operands) -> None:
         """Start on the values that are not known, all in one launch."""
@@ -148,14 +150,18 @@ class Memory:
 
 
 @lru_cache(maxsize=4096)
-def _shape(device: Any, dtype: Any, sizes: Any, strides: Any, is_read: bool) -> _Shape | None:
-    if device.type not in ("cpu", "cuda"):
-        return None
+def _shape(ordinal: int, dtype: Any, sizes: Any, strides: Any, is_read: bool) -> _Shape:
     layout = layout_of(dtype.itemsize, sizes, strides, is_read)
-    ordinal = device.index if device.type == "cuda" else HOST
     can_read = fingerprints.can_read(ordinal, layout, dtype.itemsize % 16)
     form = form_and_seed(dtype, sizes)[0]
-    return _Shape(ordinal, dtype.itemsize, form, layout, layout.size == layout.extent, can_read)
+    return _Shape(
+        dtype.itemsize, form, layout, _number(layout), layout.size, layout.extent, can_read
+    )
+
+
+@lru_cache(maxsize=4096)
+def _number(layout: Layout) -> int:
+    return next(_numbers)
 
 
 def plain_parts(tensor: Any) -> Iterator[Any]:

@@ -4,7 +4,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
@@ -20,6 +20,8 @@ Nodes = Mapping[str, Node]
 # The user's file and line, the nodes of the compiled graph, and the frame of Inductor's code.
 _Outside = tuple[str | None, int | None, Nodes, FrameType | None]
 _NO_NODES: Nodes = {}
+_NOWHERE = Place()
+_place = lru_cache(maxsize=1 << 16)(Place)  # New ones would keep the garbage collector busy.
 # The backward of each of these has another name, and may add with atomics.
 _IN_BACKWARD = {
     "index_select": "index_add",
@@ -46,8 +48,9 @@ class Places:
         self._graphs: dict[str, Nodes] = {}
         self._codes: dict[int, tuple[CodeType, bool, bool, Nodes]] = {}
         # Each thread numbers its nodes, so those that a checkpoint makes again are kept apart.
-        self._forward: dict[int, tuple[Place, Nodes]] = {}
-        self._again: dict[int, tuple[Place, Nodes]] = {}
+        self._forward: dict[int, Place] = {}
+        self._again: dict[int, Place] = {}
+        self._nodes: dict[Place, Nodes] = {}  # of the graph that was last called at each
         self._outer_task = -1
         self.called = ""  # the kernel that the last place's line of generated code calls
 
@@ -66,30 +69,31 @@ class Places:
             self.here()
 
     def here(self) -> Place:
-        place, nodes, generated = self._from_the_stack()
-        task = self._autograd.task()
-        if task == -1 or (torch.is_grad_enabled() and self.calls):
+        calls, autograd = self.calls, self._autograd
+        file, line, nodes, generated = self._walk(sys._getframe(2), len(calls) - 1)
+        task = autograd.task()
+        if task == -1 or (calls and torch.is_grad_enabled()):
+            module = calls[-1].module if calls else None
+            path, cls = self._models.paths.get(id(module)), type(module).__name__ if calls else None
+            place = _place(path, cls, file, line, task != -1)
             made = self._forward if task == -1 else self._again
             self._outer_task = task
             if len(made) < _MOST_NODES:
-                made.setdefault(self._autograd.newest(), (place, nodes))
+                made.setdefault(autograd.newest(), place)
+                if nodes:
+                    self._nodes[place] = nodes
         else:
             made = self._again if self._outer_task not in (-1, task) else self._forward
-            number = self._autograd.running()
-            place, nodes = made.get(-1 if number is None else number, (Place(), {}))
+            number = autograd.running()
+            # A view that only reshapes has no entry, and is at the next operation that has one.
+            near = () if number is None else range(number, number + 4)
+            forward = next(filter(None, map(made.get, near)), _NOWHERE)
+            place, nodes = _place(*forward[:-1], True), self._nodes.get(forward, _NO_NODES)
         self.called = ""
         if generated:
             self.called, sources = compiled.call_at(generated.f_code, generated.f_lineno)
-            place = self._of_nodes(place, nodes, sources)
-        return place if task == -1 else place._replace(is_backward=True)
-
-    def _from_the_stack(self) -> tuple[Place, Nodes, FrameType | None]:
-        file, line, nodes, generated = self._walk(sys._getframe(2), len(self.calls) - 1)
-        if not self.calls:
-            return Place(None, None, file, line), nodes, generated
-        module = self.calls[-1].module
-        path, cls = self._models.paths.get(id(module)), type(module).__name__
-        return Place(path, cls, file, line), nodes, generated
+            return self._of_nodes(place, nodes, sources)
+        return place
 
     def _walk(self, frame: FrameType | None, depth: int) -> _Outside:
         """Outwards, as far as the user's code. What is outside a module's call is found once."""
@@ -127,7 +131,7 @@ class Places:
         path = _SOURCE_NAME.sub("", node.module).removeprefix(".")
         if outer.module:
             path = f"{outer.module}.{path}"
-        return Place(models.plain_path(path), node.module_class, file, line)
+        return Place(models.plain_path(path), node.module_class, file, line, outer.is_backward)
 
 
 def _node_for(called: str, sources: tuple[str, ...], nodes: Nodes) -> Node | None:

@@ -1,7 +1,7 @@
 """Runs an operation, and records its operands, its place and its kernels."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any
@@ -11,7 +11,7 @@ import torch
 from identity import torch_internals
 from identity.errors import CaptureError
 from identity.runtime.registry import FINGERPRINT_KERNEL
-from identity.trace.file import OperationRow
+from identity.trace.file import Batch, OperationRow
 from identity.trace.fingerprints import tensors as fingerprints
 from identity.trace.fingerprints.values import Copies, Value, replayed
 from identity.trace.model import UNKNOWN, Key, Place, Role, Source, label
@@ -30,10 +30,9 @@ if TYPE_CHECKING:
 _BATCH = 4096  # This many are written at once, so that a long step takes no more memory.
 _MOST = 500_000  # in a step; comparing more would take gigabytes
 _REPEATS = 2  # Atomics may well fall in the same order twice.
-_NO_SETTINGS: dict[str, str] = {}
 _NOWHERE = Place()
-
-_Results = list[tuple[Role, list[Any]]]
+_Settings = Mapping[str, str] | None
+_READ, _WRITTEN = Role.READ, Role.WRITTEN  # An enum's members are slow to look up.
 
 
 class Recorder:
@@ -45,7 +44,7 @@ class Recorder:
         self.places, self._memory = Places(models), Memory()
         self.is_chosen = self._is_started = False
         self._listener: Listener | None = None
-        self._found: list[OperationRow] = []
+        self._found = Batch()
         self._values: list[Value] = []
         self._count, self._lock = 0, threading.RLock()
         self._launched: dict[int, list[str]] = {}  # by each thread that is inside an operation
@@ -109,7 +108,7 @@ class Recorder:
             is_known = self._tapes.is_replaying or not kernel or torch_internals.is_compiling()
             if kernel and self.is_on and not is_known:
                 name, place = kernel.partition(" <<<")[0], self.places.here()
-                self._add((name, Source.UNSEEN, place, "", [kernel], _NO_SETTINGS, None, ()), ())
+                self._add((name, Source.UNSEEN, place, "", [kernel], None, ()), ())
 
     # Operations.
 
@@ -126,13 +125,13 @@ class Recorder:
             ends.append(len(read.rows))
         self._memory.take(read)
         for key, (start, end) in zip(keys, pairwise(ends), strict=True):
-            what = label(key), Source.STEP, _NOWHERE, "", (), _NO_SETTINGS, None
-            self._add((*what, tuple(read.rows[start:end])), read.values[start:end])
+            what = label(key), Source.STEP, _NOWHERE, "", (), None
+            self._add((*what, read.rows[start:end]), read.values[start:end])
 
     def record(self, call: Call, place: Place | None = None) -> Any:
         """Run it, where our mode is off. Only its own exceptions get out."""
         launched = self._launched[thread := threading.get_ident()] = []
-        operands, memory = Operands(), self._memory
+        operands = Operands()
         try:
             try:
                 place, random = place or self.places.here(), self._before(call, operands)
@@ -142,19 +141,7 @@ class Recorder:
             launched.clear()
             result = call.run()
             try:
-                results = _results(call, result)
-                kernels = self._kernels(call, results, tuple(launched))
-                if call.written:
-                    memory.add(operands, call.written, Role.WRITTEN, is_readable=not call.is_late)
-                for role, tensors in results:
-                    is_readable = role is Role.WRITTEN and not call.is_late
-                    memory.add(operands, tensors, role, is_readable=is_readable, are_new=True)
-                memory.take(operands)
-                if operands.rows:
-                    what = call.name, call.source, place, call.arguments, kernels
-                    self._add(
-                        (*what, self._settings.now(), random, tuple(operands.rows)), operands.values
-                    )
+                self._after(call, operands, result, (place, launched.copy(), random))
             except Exception as error:
                 self._writer.excuse(error)
             return result
@@ -166,7 +153,7 @@ class Recorder:
         if self._listener is None:
             self._listen()
         self._memory.set_captured(is_captured := self._tapes.current() is not None)
-        self._memory.add(operands, call.read, Role.READ)
+        self._memory.add(operands, call.read, _READ)
         if call.perhaps_read:
             self._memory.add(operands, call.perhaps_read, Role.READ, is_readable=False)
         if call.written:  # Otherwise its inputs can wait for the launch that reads its outputs.
@@ -179,13 +166,30 @@ class Recorder:
             UNKNOWN if is_captured else state.state_of(call.generator)
         )  # Each replay has its own.
 
+    def _after(
+        self, call: Call, operands: Operands, result: Any, seen: tuple[Place, list[str], int | None]
+    ) -> None:
+        (place, launched, random), memory = seen, self._memory
+        made, scratch = _results(call, result)
+        if call.written:
+            memory.add(operands, call.written, _WRITTEN, is_readable=not call.is_late)
+        is_readable = call.role is _WRITTEN and not call.is_late
+        memory.add(operands, made, call.role, is_readable=is_readable, are_new=True)
+        if scratch:
+            memory.add(operands, scratch, Role.UNDEFINED, is_readable=False, are_new=True)
+        memory.take(operands)
+        if operands.rows:
+            kernels = self._kernels(call, made, launched)
+            row = call.name, call.source, place, call.arguments, kernels, random, operands.rows
+            self._add(row, operands.values, self._settings.now())
+
     def _repeat(self, call: Call, operands: Operands, is_captured: bool) -> None:
         again = Operands()
         generators = [] if is_captured else state.generators_with(call.generator)
         try:
             for _ in range(_REPEATS):
                 with repeating.undone(call.written, generators):
-                    made = dict(_results(call, call.run())).get(Role.WRITTEN, [])
+                    made, _ = _results(call, call.run())
                     self._memory.add(again, [*call.written, *made], Role.REPEATED)
                     self._memory.take(again)
         except torch.OutOfMemoryError:
@@ -197,52 +201,57 @@ class Recorder:
         operands.values += again.values
 
     def _kernels(
-        self, call: Call, results: _Results, launched: Sequence[str]
+        self, call: Call, made: list[Any], launched: Sequence[str]
     ) -> Sequence[str] | None:
         if call.code:  # An autotuner's trials come before the launch that counts.
             return [" ".join([*launched[-1:], call.code()])]
         if launched:
             return launched
-        tensors = chain(call.read, call.written, *(tensors for _, tensors in results))
+        tensors = chain(call.read, call.written, made)
         if not any(tensor.is_cuda for tensor in tensors):
             return [state.cpu_kernels()]
         return [] if self._memory.sees_all_writes else None
 
-    def _add(self, row: OperationRow, values: Sequence[Value]) -> None:
+    def _add(self, row: OperationRow, values: Sequence[Value], settings: _Settings = None) -> None:
         if tape := self._tapes.current():
-            tape.add(partial(self._replay, row, values))
+            tape.add(partial(self._replay, row, values, settings))
         elif self.is_chosen:
             self._count += 1
             if self._count > _MOST:
                 self._writer.gap(f"Only the first {_MOST} operations of a step are traced.")
                 return
             with self._lock:
-                self._found.append(row)
+                self._found.add(row, settings)
                 self._values += values
             if len(self._found) >= _BATCH:
                 self.flush()
 
-    def _replay(self, row: OperationRow, values: Sequence[Value], copies: Copies) -> None:
+    def _replay(
+        self, row: OperationRow, values: Sequence[Value], settings: _Settings, copies: Copies
+    ) -> None:
         if self.is_chosen:
             *what, random, operands = row
             if random is not None:
                 random = state.state_of(torch.cuda.default_generators[torch.cuda.current_device()])
-            self._add((*what, random, operands), [replayed(value, copies) for value in values])
+            self._add(
+                (*what, random, operands), [replayed(value, copies) for value in values], settings
+            )
 
     def flush(self) -> None:
         with self._lock:
-            found, values, self._found, self._values = self._found, self._values, [], []
+            found, values, self._found, self._values = self._found, self._values, Batch(), []
         if found:
             self._writer.operations(found, values)
             self._writer.flush()
 
 
-def _results(call: Call, result: Any) -> _Results:
-    """Without those that are arguments."""
-    parts = [(call.role, result)]
+def _results(call: Call, result: Any) -> tuple[list[Any], list[Any]]:
+    """Those that are no arguments, and those that are only scratch space."""
+    scratch = ()
     if call.scratch is not None and isinstance(result, tuple):
-        parts = [(call.role, result[: call.scratch]), (Role.UNDEFINED, result[call.scratch :])]
-    written = set(map(id, call.written))
-    return [
-        (role, [t for t in calls.tensors_of(part) if id(t) not in written]) for role, part in parts
-    ]
+        result, scratch = result[: call.scratch], result[call.scratch :]
+    made = [result] if type(result) is torch.Tensor else calls.tensors_of(result)
+    if call.written:
+        written = set(map(id, call.written))
+        made = [tensor for tensor in made if id(tensor) not in written]
+    return made, calls.tensors_of(scratch) if scratch else []

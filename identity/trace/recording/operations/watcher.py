@@ -10,8 +10,7 @@ from identity import torch_internals
 from identity.patching import wrap
 from identity.torch_internals import dispatch
 from identity.trace.recording.graphs import Tapes
-from identity.trace.recording.operations import calls, kernels
-from identity.trace.recording.operations.composites import Composites
+from identity.trace.recording.operations import calls, composites, kernels
 from identity.trace.recording.operations.recorder import Recorder
 from identity.trace.recording.writer import Writer
 
@@ -22,7 +21,8 @@ class Watcher:
     def __init__(self, recorder: Recorder, writer: Writer, tapes: Tapes, undo: ExitStack) -> None:
         self.recorder, self._writer, self._tapes = recorder, writer, tapes
         self._mode = dispatch.Mode(self._dispatch)
-        self._composites = Composites(recorder, self._mode)
+        self._composites = composites.Composites(recorder, self._mode)
+        self._is_rehearsal = dispatch.is_rehearsal()
         self._while_on: ExitStack | None = None
         kernels.attach(recorder, self._mode, writer, undo)
         wrap(undo, torch.inference_mode, "__exit__", self._leave_inference)
@@ -51,7 +51,7 @@ class Watcher:
         """A thread has its own modes. Autograd's threads copy those of the one that calls them."""
         if self.recorder.is_on == self._mode.is_on() or self.recorder.is_inside():
             return
-        if not dispatch.is_rehearsal()():
+        if not self._is_rehearsal():
             self._mode.turn(self.recorder.is_on)
 
     def _leave_inference(self, original: Any, /, *arguments: Any) -> None:
@@ -62,20 +62,25 @@ class Watcher:
     def _dispatch(
         self, operator: Any, types: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
     ) -> Any:
-        run = partial(operator, *arguments, **keywords)
-        if not self.recorder.is_on or dispatch.is_rehearsal()():
-            return run()
-        if types and not _PLAIN.issuperset(types):
-            return NotImplemented  # The subclass comes back to us with its plain tensors.
-        call = None
-        try:
-            self._composites.before_next()
-            if known := calls.describe(operator):
-                call = calls.of_operator(known, run, arguments, keywords)
-            else:
-                self.recorder.places.passing()
-        except Exception as error:
-            self._writer.excuse(error)
-        result = self.recorder.record(call) if call else run()
-        self._composites.after(operator, result)
+        recorder, known = self.recorder, None
+        if recorder.is_on and not self._is_rehearsal():
+            if types and not _PLAIN.issuperset(types):
+                return NotImplemented  # The subclass comes back to us with its plain tensors.
+            try:
+                if self._composites.waiting:
+                    self._composites.before_next()
+                if (found := calls.describe(operator)).does_work:
+                    call = found.call(
+                        partial(operator, *arguments, **keywords), arguments, keywords
+                    )
+                    known = found
+                elif found.has_backward_work:
+                    recorder.places.passing()
+            except Exception as error:
+                self._writer.excuse(error)
+        if not known:
+            return operator(*arguments, **keywords)
+        result = recorder.record(call)
+        if known.name in composites.BACKWARD:
+            self._composites.after(known, result)
         return result
