@@ -29,12 +29,13 @@ COMMANDS = {
     "diff": "<files>...! --json --html=",
     "keygen": "<key>",
     "ledger": "<file> --all --forget= --json",
+    "reproduce": "--against= --steps= --json --html= -m <script>! <args>...",
     "run": "-o= --output= --on-stale=raise|warn -m <script>! <args>...",
     "selftest": "--bench --json",
     "verify": "<signed>! <binaries>... --key=! --json",
 }
 # A release may add a flag, but never change or remove one.
-ADDED = {"run": {"--rules="}}
+ADDED = {"run": {"--rules=", "--trace", "--trace-ops=...", "--plan="}}
 
 
 def spellings(parameter):

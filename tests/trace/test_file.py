@@ -4,6 +4,7 @@ import torch
 from identity.errors import InputError
 from identity.trace import file, plan
 from identity.trace.divergence import jobs
+from tests.support import REPO
 from tests.trace.support import ALL, trace
 
 
@@ -78,3 +79,10 @@ def test_steps_are_read_as_people_write_them():
 def test_other_text_is_no_list_of_steps(text):
     with pytest.raises(InputError, match="steps"):
         plan.ranges(text)
+
+
+def test_traces_of_version_1_still_give_their_answer():
+    first, second = ({0: file.Trace(REPO / f"fixtures/traces-v1/{name}.steps")} for name in "ab")
+    outcome = jobs.compare(first, second, ("a", "b"))
+    assert (outcome.agreed, outcome.divergence.cause) == (2, "input")
+    assert outcome.divergence.where == "aten.addmm in 0 (Linear), train.py:6"

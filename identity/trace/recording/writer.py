@@ -128,8 +128,6 @@ class Writer:
 
     def excuse(self, error: Exception) -> None:
         reason = f"{type(error).__name__}: {error}"
-        if os.environ.get("_IDENTITY_TRACE_DEBUG"):
-            raise error
         self.flush()
         self._fail(reason)
 
