@@ -140,7 +140,7 @@ def test_a_report_says_which_setting_is_unknown_and_is_the_same_as_no_other(work
         del torch._C._get_cudnn_benchmark
         with warnings.catch_warnings(record=True) as caught:
             identity.audit.write(identity.audit.report(), "report.json")
-            facts = dict(facts.of_this_process({}, False, None))
+            facts = dict(facts.of_this_process(False, None))
         report = identity.audit.read("report.json")
         print(json.dumps({
             "warnings": [str(each.message) for each in caught],

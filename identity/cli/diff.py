@@ -36,7 +36,7 @@ def command(files: tuple[Path, ...], as_json: bool, html: Path | None) -> None:
     if folders := [path for path in files if path.is_dir()]:
         if not len(folders) == len(files) == 2:
             raise InputError(f"{folders[0]} is a folder; it can be compared only with one other")
-        raise SystemExit(0 if _show(runs.of_jobs(*folders), as_json, html) else 1)
+        raise SystemExit(_show(runs.of_jobs(*folders), as_json, html))
     contents: dict[str, bytes] = {}
     for position, path in enumerate(files, 1):
         contents[f"{path} ({position})" if str(path) in contents else str(path)] = (
@@ -51,16 +51,20 @@ def command(files: tuple[Path, ...], as_json: bool, html: Path | None) -> None:
         runs.Saved(name, path, document.from_bytes(data, name))
         for path, (name, data) in zip(files, contents.items(), strict=True)
     ]
-    raise SystemExit(0 if _show(runs.of_reports(saved), as_json, html) else 1)
+    raise SystemExit(_show(runs.of_reports(saved), as_json, html))
 
 
-def _show(result: runs.Result, as_json: bool, html: Path | None) -> bool:
+def _show(result: runs.Result, as_json: bool, html: Path | None) -> int:
+    """Gives the exit status."""
     comparison, reports, outcome = result
+    status = 0 if comparison.same else 1
+    if outcome and not (outcome.is_same or outcome.divergence) and len(comparison.groups) == 1:
+        status = 2  # Nothing is known to differ, and the traces could not be compared.
     if html:
         html.write_text(page.of_comparison(comparison, reports, outcome), "utf-8")
     if as_json:
         print_json(comparison)
-        return comparison.same
+        return status
     if len(reports) > 2:
         show_rows(layout.groups(comparison))
     for before, after, changes in layout.pairs(comparison):
@@ -78,7 +82,7 @@ def _show(result: runs.Result, as_json: bool, html: Path | None) -> bool:
         divergence.lines(outcome._replace(notes=comparison.notes)) if outcome else comparison.notes
     ):
         say(one_line(line))
-    return comparison.same
+    return status
 
 
 def _cubins(contents: dict[str, bytes], as_json: bool, html: Path | None) -> bool:

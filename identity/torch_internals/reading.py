@@ -83,3 +83,8 @@ def sparse_parts(tensor: Any) -> list[Any]:
     if str(tensor.layout).endswith("r"):  # The rows are compressed.
         return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
     return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+
+
+def own_tensors(module: Any) -> tuple[Any, Any]:
+    """The items of a module's own parameters and buffers, scripted or not."""
+    return module._parameters.items(), module._buffers.items()

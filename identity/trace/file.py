@@ -1,7 +1,8 @@
 """A process's trace on disk. It only grows, so a killed job's is whole up to its last frame.
 
     file    = MAGIC frame*
-    frame   = length:u32 crc32:u32 msgpack([tag, fields...])
+    frame   = length:u32 crc32(length):u32 crc32(payload):u32 payload
+    payload = msgpack([tag, fields...])
     "begin"       version, rank, role
     "table"       number, [[kind, owner, name, form]...]     A number may be given anew.
     "tensors"     a table's number, a u64 for each of its rows
@@ -9,6 +10,7 @@
     "gap"         text
     "step"        end, has operations, and what has changed of random, settings and options
     "fold"        The steps so far were only the beginning of step 0.
+    "fault"       why the trace ends here, and whether that spoils the steps before too
     "end"         The process has ended by itself.
 
 Integers are little-endian. The frames before a "step" belong to it.
@@ -40,7 +42,7 @@ from identity.trace.model import (
 
 MAGIC, VERSION, SUFFIX = b"identity trace\n", 1, ".steps"
 MOST_FOLDED = 1000  # A reader holds this many steps back, in case they are folded.
-_FRAME = struct.Struct("<II")
+_FRAME = struct.Struct("<III")
 _TABLES = 4096  # Inputs of ever new shapes would otherwise fill the memory.
 _LARGEST = 1 << 28  # of a frame, in bytes
 
@@ -105,7 +107,12 @@ class Batch:
 
 def frame(*fields: object) -> bytes:
     payload = _pack(fields)
-    return _FRAME.pack(len(payload), zlib.crc32(payload)) + payload
+    return _FRAME.pack(len(payload), _check(len(payload)), zlib.crc32(payload)) + payload
+
+
+def _check(length: int) -> int:
+    """Without it, a damaged length would look like the end of a killed job's trace."""
+    return zlib.crc32(length.to_bytes(4, "little"))
 
 
 def _words(values: Sequence[int]) -> bytes:
@@ -122,7 +129,9 @@ class Trace:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.is_finished = False  # This is known once the steps have been read.
+        # These are known once the steps have been read.
+        self.is_finished = self.is_spoilt = False
+        self.fault: str | None = None
         try:
             tag, version, *rest = next(self._frames())
             if tag == "begin" and version > VERSION:
@@ -179,6 +188,8 @@ class Trace:
                 traced = operations if has_operations else None
                 yield Step(number, End(end), tensors, random, settings, options, traced, gaps)
                 number, tensors, operations, gaps = number + 1, [], [], []
+            elif tag == "fault":
+                self.fault, self.is_spoilt = str(fields[0]), bool(fields[1])
             elif tag == "end":
                 self.is_finished = True
 
@@ -195,14 +206,15 @@ class Trace:
     def _payload(self, file: BinaryIO) -> bytes | None:
         """None at the end, which may be in the middle of a frame, or zeros after a crash."""
         start = file.tell()
-        if len(head := file.read(_FRAME.size)) < _FRAME.size:
+        if len(head := file.read(_FRAME.size)) < _FRAME.size or not any(head):
             return None
-        length, checksum = _FRAME.unpack(head)
-        if length <= _LARGEST and len(payload := file.read(length)) < length:
-            return None
-        if length > _LARGEST or zlib.crc32(payload) != checksum:
-            raise InputError(f"{self.path} is damaged at byte {start}")
-        return payload
+        length, of_length, checksum = _FRAME.unpack(head)
+        if of_length == _check(length) and length <= _LARGEST:
+            if len(payload := file.read(length)) < length:
+                return None
+            if zlib.crc32(payload) == checksum:
+                return payload
+        raise InputError(f"{self.path} is damaged at byte {start}")
 
 
 def _changed(state: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

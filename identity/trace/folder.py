@@ -17,8 +17,8 @@ _FILE = re.compile(rf"([0-9a-f]{{16}})\.\d+\.\d+{re.escape(SUFFIX)}")
 def begin(report: Path, operations: Sequence[tuple[int, int]] = ()) -> Plan:
     """The plan for a run whose report will take this one's place. Raises OSError."""
     folder = report.absolute().with_name(f"{report.stem}.trace")
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is in the way of the trace's folder; move it, or use -o")
+    if folder.name == report.name or (folder.exists() and not folder.is_dir()):
+        raise InputError(f"{folder} is in the way of the trace's folder; give -o another name")
     folder.mkdir(exist_ok=True)
     _remove_replaced(folder, report)
     return Plan(str(folder), os.urandom(8).hex(), operations)

@@ -20,7 +20,7 @@ def step() -> None:
 
 
 def note(name: str, tensor: Any) -> None:
-    """Add a tensor, or a list or dict of tensors, to this step."""
+    """Add a tensor, an array or a number, or a list or dict of those, to this step."""
     if not isinstance(name, str):
         raise InputError(f"a note's name must be text, not a {type(name).__name__}")
     if listener:

@@ -11,8 +11,9 @@ from tests.support import REPO, finish, start
 # A parameter with "=" has a default, and one with "*" is given by keyword. None marks a name whose
 # parameters are not ours to keep.
 RELEASED = {
+    "identity.trace": {"fingerprint": "tensor", "note": "name tensor", "step": ""},
     "identity": {
-        **dict.fromkeys(["audit", "cache", "graph", "policies", "verify", "__version__"]),
+        **dict.fromkeys(["audit", "cache", "graph", "policies", "trace", "verify", "__version__"]),
         **dict.fromkeys(["Artifact", "IdentityError", "IdentityWarning", "PolicyError"]),
         **dict.fromkeys(["CacheMissError", "CaptureError", "VerificationError"]),
         **dict.fromkeys(["DriverError", "InputError", "ToolchainError"]),

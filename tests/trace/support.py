@@ -21,7 +21,7 @@ ALL = [(0, 99)]
 _numbers = count()
 
 
-def trace(tmp_path, program, *arguments, operations=(), **options):
+def trace(tmp_path, program, *arguments, operations=(), may_fail=False, **options):
     """The traces of a run of `program`, by process."""
     report = tmp_path / f"run{next(_numbers)}.json"
     plan = folder.begin(report, operations)._replace(**options)
@@ -34,7 +34,7 @@ def trace(tmp_path, program, *arguments, operations=(), **options):
     with ExitStack() as undo:
         writer = recording.start(plan, "test", undo)
         program(*arguments)
-        assert writer.is_open, "the tracer failed"
+        assert writer.is_open or may_fail, "the tracer failed"
         writer.end(None, is_natural=True)
     return folder.traces(plan.link, report)
 

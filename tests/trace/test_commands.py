@@ -56,7 +56,7 @@ def test_a_report_finds_its_trace_when_both_are_moved_and_says_when_it_cannot(cw
     report["trace"] = f"/elsewhere/same.trace/{Path(report['trace']).name}"
     (tmp_path / "copy.json").write_text(json.dumps(report))
     done = identity("diff", "copy.json", cwd / "same.json", cwd=tmp_path)
-    assert done.returncode == 1 and "put the folder same.trace beside it" in done.stdout
+    assert done.returncode == 2 and "put the folder same.trace beside it" in done.stdout
     shutil.copytree(cwd / "same.trace", tmp_path / "copy.trace")
     done = identity("diff", "copy.json", cwd / "same.json", cwd=tmp_path)
     assert done.returncode == 0 and "All 6 steps agree." in done.stdout

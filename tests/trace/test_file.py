@@ -50,11 +50,11 @@ def test_zeros_after_a_crash_are_the_end(tmp_path, whole):
     )
 
 
-def test_a_changed_byte_is_noticed(tmp_path, whole):
-    data = bytearray(whole.path.read_bytes())
-    data[data.index(b"tensors") + 12] ^= 1
-    with pytest.raises(InputError, match=r"x\.steps is damaged at byte"):
-        list(saved(tmp_path, data).steps())
+def test_a_changed_bit_anywhere_is_noticed(tmp_path, whole):
+    data = whole.path.read_bytes()
+    for at in range(len(file.MAGIC), len(data), 3):
+        with pytest.raises(InputError, match=r"x\.steps is damaged at byte"):
+            list(saved(tmp_path, data[:at] + bytes([data[at] ^ 16]) + data[at + 1 :]).steps())
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from identity.trace.divergence.knowledge import Difference
 from tests.trace.support import ALL, line_of, outcome_of, steps_of, trace
 
 noisy = set()  # the names of the operations that are nondeterministic for now
+counts = []
 
 
 @torch.library.custom_op("test_trace::jitter", mutates_args=())
@@ -321,3 +322,18 @@ def test_an_operations_error_is_the_programs_own(tmp_path):
         train(steps=1)
 
     assert steps_of(tmp_path, program, operations=ALL, repeat=True)[0].operations
+
+
+@torch.library.custom_op("test_trace::counted", mutates_args=())
+def counted(x: torch.Tensor) -> torch.Tensor:
+    counts.append(None)
+    return x + len(counts)
+
+
+def test_an_operation_with_a_state_of_its_own_is_not_listed(tmp_path):
+    def program(other):
+        counts.clear()
+        train(lambda x: x * counted(torch.ones(1)), ["backward"])
+
+    outcome = outcome_of(tmp_path, program, operations=[(2, 2)], repeat=True)
+    assert {line.split()[0] for line in outcome.nondeterministic} == {"test_trace.jitter"}

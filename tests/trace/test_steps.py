@@ -1,9 +1,13 @@
 """What a step is, and what two runs' steps show without their operations."""
 
+import copy
 import gc
 import random
+import threading
+import time
 import tracemalloc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -52,7 +56,7 @@ def test_a_step_has_the_fingerprints_of_what_the_program_computed(tmp_path):
     expected |= {f"{name}.grad": p.grad for name, p in kept[0].named_parameters()}
     assert set(values) == {*expected, "input of Sequential", "output of Sequential"}
     assert all(values[name] == identity.trace.fingerprint(t) for name, t in expected.items())
-    assert set(steps[2].random) == {"PyTorch"} and steps[2].options["lr"] == "0.001"
+    assert set(steps[2].random) == {"PyTorch"} and steps[2].options["the optimizer's lr"] == "0.001"
     assert steps[2].settings["matmul_precision"] == "ieee"
 
 
@@ -240,3 +244,141 @@ def test_memory_stays_flat_even_if_every_step_has_a_new_shape(tmp_path, monkeypa
     (only,) = trace(tmp_path, program).values()
     assert len(ends(only.steps())) == 3000
     assert sizes[1] - sizes[0] < 16 * 1000
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_change_after_the_last_step_is_seen(tmp_path, is_saved):
+    def program(other):
+        model = train(2)
+        model[0].weight.data.add_(other)
+        kept.append(model.state_dict() if is_saved else model)
+
+    kept = []
+    outcome = outcome_of(tmp_path, program)
+    assert outcome.summary == "The runs part after their last step, in what would be step 2."
+    assert outcome.divergence.tensors == ("0.weight",)
+
+
+def test_a_moving_average_that_is_never_called_is_seen(tmp_path):
+    def program(other):
+        def average(step, model, optimizer):
+            if not step:
+                twins.append(copy.deepcopy(model))
+            twins[-1][0].weight.data.lerp_(model[0].weight.data, 0.1 + (other and step == 3))
+
+        train(before=average)
+
+    twins = []
+    found = outcome_of(tmp_path, program).divergence
+    assert (found.step, found.tensors) == (3, ("another Sequential.0.weight",))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_scripted_or_traced_module_is_a_model_like_any_other(tmp_path):
+    def program():
+        x = torch.ones(2, 4)
+        for model in torch.jit.trace(net().eval(), x), torch.jit.script(net().eval()):
+            model(x)
+
+    assert "3.weight" in labels(steps_of(tmp_path, program)[-2])
+
+
+def test_an_output_of_any_class_and_a_note_of_any_number_are_compared(tmp_path):
+    class Policy(nn.Linear):
+        def forward(self, x):
+            return torch.distributions.Normal(super().forward(x), self.spread)
+
+    def program(other):
+        torch.manual_seed(0)
+        policy = Policy(2, 2)
+        policy.spread = 1.0 + other
+        identity.trace.note(
+            "log", {"array": np.arange(3)[::-1] + other, "loss": 0.5 + other, "text": "a"}
+        )
+        policy(torch.ones(2))
+
+    outcome = outcome_of(tmp_path, program)
+    assert outcome.divergence.tensors == ("log.array", "log.loss", "output scale of Policy")
+    assert "The note log.text is no tensor, array or number, and is not compared." in outcome.notes
+
+
+def test_a_step_that_a_scaler_skips_is_still_a_step(tmp_path):
+    def program(other):
+        model, scaler = net(), torch.amp.GradScaler("cpu")
+        optimizer = torch.optim.SGD(model.parameters())
+        for step in range(4):
+            optimizer.zero_grad()
+            scaler.scale(
+                model(torch.randn(3, 4)).sum() * (1e38 if other and step == 2 else 1)
+            ).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+    found = outcome_of(tmp_path, program, operations=[(0, 9)]).divergence
+    assert (found.step, found.operation, found.cause) == (2, "aten.mul", "program")
+
+
+def test_logging_adds_no_step_to_training_without_an_optimizer(tmp_path):
+    def program(other):
+        model = net().eval()
+        for step in range(4):
+            model.zero_grad()
+            model(torch.randn(3, 4)).sum().backward()
+            with torch.no_grad():
+                model[0].weight -= model[0].weight.grad
+                if other and step == 1:
+                    model(torch.ones(3, 4))
+
+    assert outcome_of(tmp_path, program).summary == "All 4 steps agree."
+
+
+def test_a_model_left_in_eval_mode_is_named(tmp_path):
+    found = outcome_of(tmp_path, at_3(lambda model, optimizer: model.eval())).divergence
+    assert found.explanation == ("In this step, Sequential.training is True in a and False in b.",)
+
+
+def test_a_loaders_thread_that_calls_a_model_is_no_divergence(tmp_path):
+    def program(other):
+        encoder = nn.Linear(4, 4)
+        with ThreadPoolExecutor(1) as pool:
+            train(
+                before=lambda step, *_: (
+                    step == other and pool.submit(encoder, torch.ones(4)).result()
+                )
+            )
+
+    outcome = outcome_of(tmp_path, program)
+    assert (
+        outcome.is_same and "Calls of a model on another thread are not compared." in outcome.notes
+    )
+
+
+def test_threads_that_call_at_once_are_neither_the_same_nor_different(tmp_path):
+    def program(other):
+        model, both = nn.Linear(2, 2), threading.Barrier(2)
+        model.register_forward_hook(lambda *_: both.wait(60) * 0 or None)
+        with ThreadPoolExecutor(2) as pool:
+            first = pool.submit(model, torch.ones(2))
+            while not both.n_waiting:
+                time.sleep(0.01)
+            pool.submit(model, torch.ones(2)).result(), first.result()
+
+    outcome = outcome_of(tmp_path, program, may_fail=True)
+    assert (outcome.is_same, outcome.divergence) == (False, None)
+    assert "no fixed order" in outcome.summary
+
+
+def test_a_fault_of_ours_spares_the_program_and_is_never_the_same(tmp_path, capfd):
+    class Hostile(dict):
+        def items(self):
+            raise OSError("no items")
+
+    def program(other):
+        train(2)
+        done.append(nn.Identity()(Hostile()))
+
+    done = []
+    outcome = outcome_of(tmp_path, program, may_fail=True)
+    assert (len(done), outcome.is_same, outcome.divergence) == (2, False, None)
+    assert "OSError: no items" in outcome.summary
+    assert "identity: the trace ends here: OSError: no items" in capfd.readouterr().err

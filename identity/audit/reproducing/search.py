@@ -18,7 +18,7 @@ from identity.trace import folder
 from identity.trace.divergence import jobs
 from identity.trace.divergence.result import Outcome
 from identity.trace.file import Trace
-from identity.trace.model import End
+from identity.trace.model import End, Step
 
 # The first run has this many seconds after its first step, or as long as it took to get there.
 # While the runs agree, each new one goes on this many times as long as the last.
@@ -51,9 +51,7 @@ class Search:
             wanted |= _steps_to_trace(outcome)
             first, second = (self._with_operations(wanted, level, len(run)) for _ in _NAMES)
             closer = jobs.compare(first, second, _NAMES)
-            listed += jobs.nondeterministic(
-                s for t in (*first.values(), *second.values()) for s in t.steps()
-            )
+            listed += jobs.nondeterministic(_steps_of(first), _steps_of(second))
             if closer.divergence and closer.agreed in wanted:
                 return closer._replace(nondeterministic=list(dict.fromkeys(listed)))
             if closer.divergence:
@@ -67,11 +65,11 @@ class Search:
         theirs, names = runs.traces_of(job), (name, "this run")
         if not theirs:
             raise InputError(f"the trace of {name} has no step")
-        traced = {s.number for t in theirs.values() for s in t.steps() if s.operations is not None}
+        traced = {step.number for step in _steps_of(theirs) if step.operations is not None}
         reach = _reach(theirs)
         is_whole = all(trace.is_finished for trace in theirs.values())
         enough = min(filter(None, [self._steps, None if is_whole else reach.steps]), default=None)
-        with self._start(f"comparing with {name}", operations=_ranges(traced), repeat=True) as run:
+        with self._start(f"comparing with {name}", operations=_ranges(traced)) as run:
             for _ in run.watch():
                 outcome = self._compare(theirs, run.traces(), names)
                 if _is_settled(outcome, run.traces(), theirs) or (
@@ -81,11 +79,16 @@ class Search:
             report = run.report() if outcome.divergence else None
         found = runs.differences(job[0].report, report) if report else []
         outcome = self._judged(jobs.compare(theirs, run.traces(), names, found))
-        if not (outcome.divergence and outcome.divergence.tensors) or outcome.agreed in traced:
+        if not (outcome.divergence and outcome.divergence.tensors):
             return outcome
+        # Repeating could change an operation with a state of its own, so it has a run to itself.
         wanted = _steps_to_trace(outcome)
         again = self._with_operations(wanted, reach.level, len(theirs))
-        listed = jobs.nondeterministic(step for trace in again.values() for step in trace.steps())
+        listed = jobs.nondeterministic(_steps_of(again))
+        if outcome.agreed in traced:
+            closer = jobs.compare(theirs, again, names, found)
+            is_alike = closer.divergence and closer.divergence.where == outcome.divergence.where
+            return (closer if is_alike else outcome)._replace(nondeterministic=listed)
         steps = ",".join(map(str, sorted(wanted)))
         remedy = f"To name the operation, make {name} again with identity run --trace-ops {steps}."
         return _unexplained(outcome, listed, None, remedy)
@@ -117,6 +120,10 @@ class Search:
                         break
             if is_whole:
                 assert earlier is not None
+                if not run.traces():
+                    raise InputError(
+                        "the second run did no step; did it resume from the first's checkpoint?"
+                    )
                 return self._judged(jobs.compare(earlier, run.traces(), _NAMES)), earlier
             if not (earlier := run.traces()):
                 raise InputError(
@@ -156,6 +163,10 @@ class Search:
         self._say(f"Run {number}: {purpose}", False)
         report = self._scratch / f"run{number}.json"
         return Attempt(self._command, report, folder.begin(report)._replace(**options))
+
+
+def _steps_of(run: Run) -> Iterable[Step]:
+    return (step for trace in run.values() for step in trace.steps())
 
 
 def _reach(run: Run) -> _Reach:

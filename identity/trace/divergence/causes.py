@@ -11,7 +11,7 @@ from identity.trace.divergence.flow import Flow, repeats
 from identity.trace.divergence.knowledge import Difference
 from identity.trace.divergence.result import Cause, Divergence, brief, where
 from identity.trace.divergence.steps import Pair, Parting
-from identity.trace.model import Kind, Operand, Operation, Role, Source, label
+from identity.trace.model import End, Kind, Operand, Operation, Role, Source, label
 
 _REMEDIES = {
     Cause.KERNEL: "Use the same libraries and GPU model, and fix any choice made by timing.",
@@ -54,6 +54,15 @@ class Explainer:
                 sentences.append(f"The results follow at step {step}.")
                 step, operation = first[0].number, draw[0] if draw else operation
             why = why._replace(sentences=sentences)
+        has_stepped = parting.steps[0].end == End.OPTIMIZER
+        if (
+            has_stepped
+            and {key.kind for key in parting.results} <= {Kind.OUTPUT, Kind.NOTE}
+            and parting.results
+        ):
+            why = why._replace(
+                sentences=[*why.sentences, "This step's gradients and weights agree."]
+            )
         divergence = Divergence(
             step,
             tensors=tuple(dict.fromkeys(map(label, parting.keys))) or None,
@@ -95,8 +104,11 @@ class Explainer:
         ]
         if new:
             return Why(Cause.SETTING, [f"The inputs are the same, and {text}." for text in new])
-        if first.kind == Kind.PARAMETER and (options := self._changes(a.options, b.options)):
-            return Why(Cause.PROGRAM, [f"The optimizer's {text}." for text in options.values()])
+        options = self._changes(a.options, b.options)
+        if first.kind != Kind.PARAMETER:  # An optimizer's options would show only there.
+            options = {name: text for name, text in options.items() if name.endswith(".training")}
+        if options:
+            return Why(Cause.PROGRAM, [f"In this step, {text}." for text in options.values()])
         if generators:
             return self._random()
         sentences = ["The model's inputs, the settings and the random state are the same."]
@@ -177,7 +189,13 @@ class Explainer:
             values = [{each.value for each in one.having(Role.READ)} - {0} for one in (a, b)]
             if a.source == b.source and values[0] == values[1] and self._behind(a):
                 return Why(Cause.KERNEL, [text, f"By the reports, {self._behind(a)}."])
-        return Why(Cause.PROGRAM, [f"The runs do different operations. {text}"])
+        return Why(
+            Cause.PROGRAM,
+            [
+                f"The runs do different operations. {text}",
+                *(by_step.sentences if by_step.cause else ()),
+            ],
+        )
 
     def _same_inputs(self, root: Root, a: Operation, b: Operation, by_step: Why) -> Why:
         is_random = a.random is not None and a.random != b.random

@@ -57,13 +57,21 @@ class Search:
         paired = [root for root in self._roots if root.finding != Finding.OTHER_OPERATION]
         known = {side for root in paired for side in enumerate(root.at)}
         alone = [root for root in self._roots if known.isdisjoint(enumerate(root.at))]
-        root = min([*paired, *alone], key=Root.order)
+        root = min(map(self._with_doubt, [*paired, *alone]), key=Root.order)
         return self._behind(root) or root
+
+    def _with_doubt(self, root: Root) -> Root:
+        """If the other run has the very same operation elsewhere, the pair may be a mismatch."""
+        for flow, other, at in zip(self._flows, self._flows[::-1], root.at, strict=True):
+            if at is not None and flow.signature(at) in other.signatures:
+                return root._replace(doubt=max(root.doubt, 2))
+        return root
 
     def _visit(self, i: int, j: int) -> None:
         a, b = self._flows[0].operations[i], self._flows[1].operations[j]
         reads = self._flows[0].reads(i), self._flows[1].reads(j)
-        if a.name != b.name or len(reads[0]) != len(reads[1]):
+        is_other_step = self._flows[0].steps[i] != self._flows[1].steps[j]
+        if is_other_step or a.name != b.name or len(reads[0]) != len(reads[1]):
             self._part_ways([i], [j], (i, j))
             return
         is_explained = has_garbage = False
@@ -110,6 +118,9 @@ class Search:
             if ours or is_output:
                 return False
             root = Root(Finding.OUTSIDE, (x.at, y.at), x.operand, doubt=2)
+        elif not ours and (pair := self._collectives_finished_by(x.at, y.at)):
+            self._waiting.append(pair)
+            return True
         elif _is_overwritten(x.operand, operation):
             return None
         elif unwritten and not x.operand.name:
@@ -123,6 +134,17 @@ class Search:
             root = self._changed_or_outside(x, y, ours, theirs)
         self._roots.append(root)
         return True
+
+    def _collectives_finished_by(self, *positions: int) -> tuple[int, int] | None:
+        """A backend may copy a collective's result into place, from memory of its own."""
+        found = []
+        for flow, at in zip(self._flows, positions, strict=True):
+            written = flow.operations[at].having(Role.WRITTEN)
+            before = flow.sources(Use(at, written[0])) if written else []
+            if not before or flow.operations[before[0].at].source != Source.COLLECTIVE:
+                return None
+            found.append(before[0].at)
+        return found[0], found[1]
 
     def _changed_or_outside(self, x: Use, y: Use, ours: list[Use], theirs: list[Use]) -> Root:
         changes, suspects = 0, []

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -32,6 +33,14 @@ class Flow:
                     self.values.add(operand.value)
                     uses = self._writes if operand.role in _WRITES else self._reads
                     uses[operand.storage].append(Use(at, operand))
+
+    def signature(self, at: int) -> object:
+        operation = self.operations[at]
+        return self.steps[at], operation.name, tuple(each.value for each in operation.operands)
+
+    @cached_property
+    def signatures(self) -> set[object]:
+        return set(map(self.signature, range(len(self.operations))))
 
     def reads(self, at: int) -> list[Use]:
         return [Use(at, operand) for operand in self.operations[at].having(Role.READ)]

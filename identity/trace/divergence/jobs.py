@@ -14,10 +14,15 @@ from identity.trace.model import End, Kind, Source, Step, label
 
 
 class Trace(Protocol):
-    is_finished: bool  # whether its process ended by itself; known once its steps have been read
+    # These are known once its steps have been read.
+    is_finished: bool  # whether its process ended by itself
+    fault: str | None  # why it ends before its process did
+    is_spoilt: bool  # whether that fault touches all its steps
 
     def steps(self) -> Iterator[Step]: ...
 
+
+_NO_RESULT = "The traces have no result in common."
 
 Run = Mapping[int | str, Trace]  # by rank, or else by role
 
@@ -37,7 +42,7 @@ def compare(
         second = dict(zip(first, second.values(), strict=True))
     for run, name in zip((first, second), names, strict=True):
         if not run:
-            text = f"{name} called no module and stepped no optimizer, so its trace has no step."
+            text = f"The trace of {name} is empty: it called no module, or a later run replaced it."
             return Outcome(False, 0, None, text)
     found = [
         _of_process(name, trace, second[name], names, differences)
@@ -51,7 +56,9 @@ def compare(
         outcome = Outcome(False, 0, None, "The runs do not have traces of the same processes.")
     else:
         # A launcher or a helper may have a trace with no result in it.
-        outcomes = [p.outcome for p in found if p.outcome.is_same or isinstance(p.name, int)]
+        outcomes = [
+            p.outcome for p in found if p.outcome.summary != _NO_RESULT or isinstance(p.name, int)
+        ]
         outcome = min(outcomes or [found[0].outcome], key=lambda each: (each.is_same, each.agreed))
         if outcome.is_same and (ranks := sum(isinstance(p.name, int) for p in found)) > 1:
             outcome = outcome._replace(summary=f"On {ranks} ranks: {outcome.summary}")
@@ -91,6 +98,10 @@ def _of_process(
 ) -> _Process:
     comparison = Comparison(a.steps(), b.steps())
     outcome = Outcome(False, comparison.agreed, None, "", (), _notes(comparison), comparison.spread)
+    for trace, run in zip((a, b), names, strict=True):
+        if trace.fault and (trace.is_spoilt or not comparison.parting):
+            summary = f"The trace of {run} ends early, and cannot be compared: {trace.fault}."
+            return _Process(name, outcome._replace(summary=summary), None)
     if parting := comparison.parting:
         explainer = Explainer(parting, names, differences)
         divergence = explainer.divergence()
@@ -100,7 +111,7 @@ def _of_process(
         outcome = outcome._replace(
             divergence=divergence,
             summary=f"The runs part {at}.",
-            nondeterministic=nondeterministic(parting.steps),
+            nondeterministic=nondeterministic(*([step] for step in parting.steps)),
             notes=[*outcome.notes, *_unseen_launches(parting.steps)],
         )
         stage = 0 if divergence.operation else _stage(parting)
@@ -121,9 +132,7 @@ def _of_process(
         )
         return _Process(name, outcome, (agreed, False, len(Kind)))
     if not comparison.has_compared:
-        return _Process(
-            name, outcome._replace(summary="The traces have no result in common."), None
-        )
+        return _Process(name, outcome._replace(summary=_NO_RESULT), None)
     if not (a.is_finished and b.is_finished):
         summary = f"The {steps} that both traces have {'agrees' if agreed == 1 else 'agree'}."
         summary += " A run was killed or still runs, so any later ones are not compared."
@@ -145,9 +154,19 @@ def _stage(parting: Parting) -> int:
     return min((list(Kind).index(key.kind) for key in parting.keys), default=0)
 
 
-def nondeterministic(steps: Iterable[Step]) -> list[str]:
-    operations = (each for step in steps for each in step.operations or ())
-    return _distinct(where(each) for each in operations if repeats(each) is False)
+def nondeterministic(first: Iterable[Step], second: Iterable[Step] = ()) -> list[str]:
+    """One that gives the same series of outputs in both runs only has a state of its own."""
+    sides = [
+        {
+            (each.name, *(operand.value for operand in each.operands)): where(each)
+            for step in steps
+            for each in step.operations or ()
+            if repeats(each) is False
+        }
+        for steps in (first, second)
+    ]
+    both = sides[0].keys() & sides[1].keys()
+    return _distinct(line for side in sides for key, line in side.items() if key not in both)
 
 
 def _unseen_launches(steps: Iterable[Step]) -> list[str]:

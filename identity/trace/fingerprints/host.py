@@ -1,7 +1,7 @@
 """Fingerprints of the host's memory."""
 
-import ctypes
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -39,7 +39,8 @@ def _words(address: int, layout: Layout) -> Iterator[Any]:
     if not size:
         return
     # Tensor.numpy() would forbid the storage ever to be resized, so the address is read directly.
-    memory: Any = np.asarray((ctypes.c_uint8 * extent).from_address(address))
+    interface = {"data": (address, True), "shape": (extent,), "typestr": "|u1", "version": 3}
+    memory: Any = np.asarray(SimpleNamespace(__array_interface__=interface))
     if sizes:
         runs = np.ndarray(sizes, f"V{run}", memory, 0, strides)
         memory = np.ascontiguousarray(runs).reshape(-1).view(np.uint8)

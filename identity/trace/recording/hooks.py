@@ -5,9 +5,9 @@ a graph break, or one more output, could change the kernels and so the bits.
 """
 
 import functools
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -45,6 +45,8 @@ def attach(plan: Plan, writer: Writer, undo: ExitStack) -> None:
     for name in "__init__", "__setstate__":
         wrap(undo, optimizer, name, functools.partial(hooks.optimizer_made, undo))
     wrap(undo, torch, "compile", hooks.compile)
+    wrap(undo, torch.nn.Module, "state_dict", hooks.state_dict)
+    replace(undo, torch.amp.GradScaler, "step", hooks.scaler_step(torch.amp.GradScaler.step))
     marks.listener = hooks
     for function in _Hooks.tell, _Hooks.enter, _Hooks.leave, _Hooks.after_compiled_code:
         torch_internals.hide_from_dynamo()(function)
@@ -56,7 +58,7 @@ def attach(plan: Plan, writer: Writer, undo: ExitStack) -> None:
 class _Hooks:
     def __init__(self, tracer: Tracer, writer: Writer) -> None:
         self._tracer, self._writer = tracer, writer
-        self._is_stepping = False
+        self._is_stepping = self._has_stepped = False
         self._steps: set[Function] = set()
 
     def tell(self, method: Function, *arguments: Any) -> Any:
@@ -71,7 +73,7 @@ class _Hooks:
             self.settle()
 
     def settle(self) -> None:
-        if self._tracer.watcher:
+        if self._tracer.watcher and self._tracer.threads.is_owner():
             self._tracer.watcher.follow_this_thread()
 
     def enter(self, callee: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
@@ -90,10 +92,10 @@ class _Hooks:
             arguments[0] if is_single else {str(n): a for n, a in enumerate(arguments)} | keywords
         )
         if call := self._tracer.entering(owner, modules, inputs):
-            self._tracer.caller = threading.get_ident()
+            self._tracer.threads.inside.add(get_ident())
         return call
 
-    def leave(self, call: tuple[str, End], result: Any) -> None:
+    def leave(self, call: tuple[str, End | None], result: Any) -> None:
         self.tell(self._tracer.leaving, *call, result)
         self.after_compiled_code()
 
@@ -109,23 +111,23 @@ class _Hooks:
             self._writer.gap("A note in compiled code is not taken: that could change its kernels.")
         if _inlined.has_step:
             _inlined.has_step = False
-            self.tell(self._tracer.end, End.MARK)
+            self.tell(self._tracer.mark)
 
     def module_call(self, original: Function) -> Function:
-        tracer, watcher = self._tracer, self._tracer.watcher
+        callers, watcher = self._tracer.threads.inside, self._tracer.watcher
 
         def call(module: Any, /, *arguments: Any, **keywords: Any) -> Any:
-            if is_dynamo_compiling() or (tracer.caller and not watcher):
+            if is_dynamo_compiling() or (not watcher and get_ident() in callers):
                 return original(module, *arguments, **keywords)
-            outermost = None if tracer.caller else self.enter(module, arguments, keywords)
-            inside = watcher.recorder.places.calls if watcher else []
+            outermost = None if get_ident() in callers else self.enter(module, arguments, keywords)
+            inside = watcher.calls() if watcher else []
             inside.append(ModuleCall(module))
             try:
                 result = original(module, *arguments, **keywords)
             finally:
                 inside.pop()
                 if outermost:
-                    tracer.caller = None
+                    callers.discard(get_ident())
             if outermost:
                 self.leave(outermost, result)
             return result
@@ -136,7 +138,7 @@ class _Hooks:
         return functools.wraps(original)(call)
 
     def compile(self, original: Function, /, *arguments: Any, **keywords: Any) -> Any:
-        made, tracer = original(*arguments, **keywords), self._tracer
+        made, callers = original(*arguments, **keywords), self._tracer.threads.inside
         function = arguments[0] if arguments else keywords.get("model")
         if (
             is_dynamo_compiling()
@@ -148,14 +150,14 @@ class _Hooks:
 
         @functools.wraps(made)
         def call(*arguments: Any, **keywords: Any) -> Any:
-            if is_dynamo_compiling() or tracer.caller:
+            if is_dynamo_compiling() or get_ident() in callers:
                 return made(*arguments, **keywords)
             outermost = self.enter(function, arguments, keywords)
             try:
                 result = made(*arguments, **keywords)
             finally:
                 if outermost:
-                    tracer.caller = None
+                    callers.discard(get_ident())
             if outermost:
                 self.leave(outermost, result)
             return result
@@ -185,7 +187,7 @@ class _Hooks:
             # One optimizer may wrap another, or call the step of its base class.
             if self._is_stepping or not self.tell(tracer.stepping, optimizer):
                 return original(optimizer, *arguments, **keywords)
-            self._is_stepping = True
+            self._is_stepping = self._has_stepped = True
             try:
                 result = original(optimizer, *arguments, **keywords)
             finally:
@@ -197,11 +199,32 @@ class _Hooks:
         compiled.pass_through()(step)
         return step
 
+    def scaler_step(self, original: Function) -> Function:
+        """A step that one run skips for an overflow must count, or its later ones would shift."""
+
+        def step(scaler: Any, optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
+            if is_dynamo_compiling():
+                return original(scaler, optimizer, *arguments, **keywords)
+            self._has_stepped = False
+            result = original(scaler, optimizer, *arguments, **keywords)
+            if not self._has_stepped and self.tell(self._tracer.stepping, optimizer):
+                _inlined.optimizer = None
+                self.tell(self._tracer.stepped, optimizer, False)
+            return result
+
+        compiled.pass_through()(step)
+        return functools.wraps(original)(step)
+
+    def state_dict(self, original: Function, module: Any, /, *given: Any, **named: Any) -> Any:
+        if not (is_dynamo_compiling() or given or named.get("destination") is not None):
+            self.tell(self._tracer.saving, module)
+        return original(module, *given, **named)
+
     def step(self) -> None:
         if is_dynamo_compiling():
             _inlined.has_step = True
         else:
-            self.tell(self._tracer.end, End.MARK)
+            self.tell(self._tracer.mark)
 
     def note(self, name: str, tensor: Any) -> None:
         if is_dynamo_compiling():

@@ -1,18 +1,18 @@
 """The program's models, and the names of their parameters and buffers. None is kept alive."""
 
-import dataclasses
 import gc
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
 
-from identity import torch_internals
+from identity.patching import wrap
+from identity.torch_internals import reading
 from identity.trace.model import Key, Kind
 
 _WRAPPERS = "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"
-_DEPTH = 4  # Tensors are looked for this deep in arguments and results.
 # What no optimizer steps, such as a served model's weights, is read this many bytes a step on
 # average. So a small model's is read at every step.
 _BYTES_A_STEP = 16 << 20
@@ -21,7 +21,6 @@ Named = list[tuple[Key, Any]]
 
 
 class _Model(NamedTuple):
-    module: "weakref.ref[Any]"
     owner: str
     holders: Sequence[tuple[str, "weakref.ref[Any]"]]  # the modules in it with tensors of their own
     parameters: int
@@ -29,27 +28,42 @@ class _Model(NamedTuple):
 
 
 class Models:
-    def __init__(self) -> None:
+    def __init__(self, undo: ExitStack) -> None:
         # A module may define equality, so these go by its id.
         self._models: dict[int, _Model] = {}
         self._keys: dict[int, tuple[list[int], list[Key]]] = {}  # of an optimizer's parameters
         self._stepped: set[int] = set()
         self.paths: dict[int, str] = {}
+        # Compiled code calls its modules unseen, and nothing calls a moving average of a model.
+        self._made: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        hooks = torch.nn.modules.module
+        undo.callback(hooks.register_module_parameter_registration_hook(self._remember).remove)
+        undo.callback(hooks.register_module_module_registration_hook(self._remember).remove)
+        wrap(undo, torch.nn.Module, "__setstate__", self._remember_copy)
 
-    def add(self, module: Any) -> Named:
+    def _remember(self, module: Any, *_: object) -> None:
+        if not torch.compiler.is_dynamo_compiling():
+            self._made[id(module)] = module
+
+    def _remember_copy(self, original: Any, module: Any, state: Any) -> None:
+        original(module, state)
+        self._remember(module)
+
+    def add(self, module: Any, prefix: str = "") -> Named:
         """If the module is new, this gives its parameters and buffers."""
         if id(module) in self.paths:
             return []
         inside = [(plain_path(path), each) for path, each in module.named_modules()]
-        # A model takes the place of its parts, if those were called first.
-        known = {id(tensor) for _, tensor in self.state()}
+        if prefix:
+            inside = [(f"{prefix}.{path}".rstrip("."), each) for path, each in inside]
+        holders = [(path, weakref.ref(each)) for path, each in inside if any(_own(each))]
+        known = {id(tensor) for _, tensor in self.state()} if holders else set()
         for path, each in inside:
-            self._models.pop(id(each), None)
+            self._models.pop(id(each), None)  # A model takes the place of its parts.
             if id(each) not in self.paths:
                 weakref.finalize(each, self._forget, id(each)).atexit = False
             self.paths[id(each)] = path
-        holders = [(path, weakref.ref(each)) for path, each in inside if any(_own(each))]
-        model = _Model(weakref.ref(module), class_of(module), holders, 0, 1)
+        model = _Model(class_of(module), holders, 0, 1)
         state = list(_state_of(model))
         if state:
             size = sum(tensor.numel() * tensor.itemsize for _, tensor in state)
@@ -57,6 +71,29 @@ class Models:
             model = model._replace(parameters=parameters, period=size // _BYTES_A_STEP + 1)
             self._models[id(module)] = model
         return [(key._replace(kind=Kind.INITIAL), t) for key, t in state if id(t) not in known]
+
+    def _add_the_uncalled(self) -> Named:
+        """Each outermost module with parameters of which no part is known."""
+        made = list(self._made.values())
+        inner = {id(child) for each in made for child in each.children()}
+        waiting, initial = [each for each in made if id(each) not in inner], []
+        known = {id(tensor) for _, tensor in self.state()}
+        for module in waiting:
+            held = set(map(id, module.parameters()))
+            if not held.isdisjoint(known):
+                waiting += module.children() if held - known else ()
+            elif held:
+                is_twin = class_of(module) in (model.owner for model in self._models.values())
+                initial += self.add(module, f"another {class_of(module)}" if is_twin else "")
+                known |= held
+        return initial
+
+    def saved(self, module: Any) -> Named:
+        """The parameters and buffers of a module whose state is being saved."""
+        named = {id(tensor): key for key, tensor in self.state()}
+        holders = [(plain_path(path), weakref.ref(each)) for path, each in module.named_modules()]
+        state = _state_of(_Model(f"{class_of(module)}, as saved", holders, 0, 1))
+        return [(named.get(id(tensor), key), tensor) for key, tensor in state]
 
     def _forget(self, number: int) -> None:
         for table in self.paths, self._models, self._keys:
@@ -76,9 +113,7 @@ class Models:
         parameters = [each for group in optimizer.param_groups for each in group["params"]]
         ids, initial = list(map(id, parameters)), []
         if (known := self._keys.get(id(optimizer))) is None or known[0] != ids:
-            if missing := set(ids) - {id(tensor) for _, tensor in self.state()}:
-                for module in _holding(missing, ids):
-                    initial += self.add(module)
+            initial += self._add_the_uncalled()
             named = {id(tensor): key for key, tensor in reversed(list(self.state()))}
             owner = type(optimizer).__name__
             keys = [named.get(i) or Key(Kind.PARAMETER, owner, str(n)) for n, i in enumerate(ids)]
@@ -92,9 +127,8 @@ class Models:
 
 
 def _own(module: Any) -> Iterator[tuple[Kind, str, Any]]:
-    _, parameters, buffers = (get(vars(module)) for get in torch_internals.module_dicts())
-    for kind, tensors in (Kind.PARAMETER, parameters), (Kind.BUFFER, buffers):
-        for name, tensor in tensors.items():
+    for kind, items in zip((Kind.PARAMETER, Kind.BUFFER), reading.own_tensors(module), strict=True):
+        for name, tensor in items:
             if tensor is not None and not torch.nn.parameter.is_lazy(tensor):
                 yield kind, name, tensor
 
@@ -108,20 +142,6 @@ def _state_of(model: _Model) -> Iterator[tuple[Key, Any]]:
                 yield Key(kind, model.owner, f"{path}.{name}" if path else name), tensor
 
 
-def _holding(missing: set[int], order: list[int]) -> list[Any]:
-    """The outermost modules with these parameters. Compiled code calls them unseen."""
-    modules = [each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module)]
-    modules = [each for each in modules if "training" in vars(each)]  # It has been built.
-    inner = {id(child) for each in modules for child in each.children()}
-    place = {number: at for at, number in enumerate(order) if number in missing}
-    found = []
-    for module in modules:
-        parameters = () if id(module) in inner else module.parameters()
-        if held := [place[id(each)] for each in parameters if id(each) in place]:
-            found.append((min(held), len(held), class_of(module), module))
-    return [row[-1] for row in sorted(found, key=lambda row: row[:-1])]
-
-
 def plain_path(path: str) -> str:
     """The same whether or not the model is compiled or distributed."""
     parts = [part for part in path.split(".") if part not in _WRAPPERS]
@@ -133,22 +153,6 @@ def class_of(module: Any) -> str:
     if len(children) == 1 and not plain_path(next(iter(children))):
         return class_of(*children.values())
     return type(module).__name__
-
-
-def tensors_in(value: Any, name: str = "", depth: int = _DEPTH) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, torch.Tensor):
-        yield name, value
-        return
-    parts: Any = ()
-    if isinstance(value, Mapping):
-        parts = [(key, part) for key, part in value.items() if isinstance(key, str | int)]
-    elif isinstance(value, list | tuple):
-        if (value and not isinstance(value[0], str | int | float)) or len(value) < 64:
-            parts = enumerate(value)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        parts = [(f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value)]
-    for key, part in parts if depth else ():
-        yield from tensors_in(part, f"{name}.{key}" if name else str(key), depth - 1)
 
 
 def used_by(function: Any, arguments: Sequence[Any]) -> list[Any]:

@@ -111,7 +111,7 @@ def of_call(settings: Mapping[str, str]) -> Mapping[str, str]:
 def options_of(optimizer: Any) -> dict[str, str]:
     groups = optimizer.param_groups
     return {
-        name if len(groups) == 1 else f"{name} of group {number}": str(value)
+        f"the optimizer's {name}" + (f" in group {number}" if len(groups) > 1 else ""): str(value)
         for number, group in enumerate(groups)
         for name, value in group.items()
         if _is_plain(value)

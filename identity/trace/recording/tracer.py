@@ -17,11 +17,12 @@ from identity.trace.fingerprints import tensors as fingerprints
 from identity.trace.fingerprints.values import Copies, Value, replayed
 from identity.trace.model import End, Key, Kind, Row, label
 from identity.trace.plan import Plan
-from identity.trace.recording import models, state
+from identity.trace.recording import contents, models, state
 from identity.trace.recording.graphs import Tapes
 from identity.trace.recording.models import Named
 from identity.trace.recording.operations.recorder import Recorder
 from identity.trace.recording.operations.watcher import Watcher
+from identity.trace.recording.threads import Threads
 from identity.trace.recording.writer import Writer
 
 
@@ -32,16 +33,16 @@ class Tracer:
         self._plan, self._writer = plan, writer
         self._number, self._level = 0, End(plan.level)
         self._generators, self._settings = state.Generators(), state.Settings(undo)
-        self._models = models.Models()
+        self._models = models.Models(undo)
         self._options: dict[str, str] = {}
         self._lock = threading.RLock()
         self._has_optimizer = False
-        self.caller: int | None = None  # the thread that is in an outermost call
+        self.threads = Threads(writer)
         self.tapes = Tapes(writer, undo)
         self.watcher: Watcher | None = None
         if plan.operations:
             recorder = Recorder(writer, self.tapes, self._models, self._settings, plan.repeat)
-            self.watcher = Watcher(recorder, writer, self.tapes, undo)
+            self.watcher = Watcher(recorder, writer, self.tapes, self.threads, undo)
         writer.rank, writer.before_end = state.rank, self._exit
         self._begin()
 
@@ -49,31 +50,41 @@ class Tracer:
 
     def entering(
         self, owner: str, modules: Sequence[Any], arguments: Any
-    ) -> tuple[str, End] | None:
+    ) -> tuple[str, End | None] | None:
         """Gives what `leaving` needs, or None if this is no call to record."""
         if not _is_real() or dispatch.autograd().task() != -1:  # A checkpoint is run again.
             return None
-        has_parameters = False
+        first = next((each for module in modules for each in module.parameters()), None)
+        if not self.threads.admits(first is not None):
+            return None
         for module in modules:
             self._meet(self._models.add(module), module)
-            has_parameters = has_parameters or next(module.parameters(), None) is not None
-        # A loader's thread may run transforms at any time, so they belong to no step.
-        if not has_parameters and threading.current_thread() is not threading.main_thread():
-            return None
-        if self._has_optimizer and not torch.is_grad_enabled():
+        end: End | None = End.CALL if first is None else End.MODEL
+        is_training = self._has_optimizer or (first is not None and _has_gradient(first))
+        if is_training and not torch.is_grad_enabled():
             owner += " without gradients"  # Logging often makes such calls.
-        elif self._has_optimizer and has_parameters:
-            self._rise(End.OPTIMIZER)
-        if has_parameters:
-            self._rise(End.MODEL)
+            end = end if self._has_optimizer else None
+        elif first is not None:
+            self._rise(End.OPTIMIZER if self._has_optimizer else End.MODEL)
+            self._options = {**self._options, f"{owner}.training": str(modules[0].training)}
         self._settings.observe(state.of_call(self._settings.now()))
         self._take(_named(Kind.INPUT, owner, arguments))
-        return owner, End.MODEL if has_parameters else End.CALL
+        return owner, end
 
-    def leaving(self, owner: str, end: End, result: Any) -> None:
+    def leaving(self, owner: str, end: End | None, result: Any) -> None:
         self._settings.observe(state.of_call(self._settings.now()))
-        self._take(_named(Kind.OUTPUT, owner, result))
-        self.end(end)
+        self._take(outputs := _named(Kind.OUTPUT, owner, result))
+        if not outputs and result is not None:
+            self._writer.gap(f"The output of {owner} has no tensor that could be found.")
+        if end is not None:
+            self.end(end)
+
+    def saving(self, module: Any) -> None:
+        """A model may change after its last step, and be gone when the program ends."""
+        if _is_real() and self.threads.is_owner() and not self.threads.inside:
+            self._take(
+                [pair for pair in self._models.saved(module) if fingerprints.span_of(pair[1])]
+            )
 
     def _meet(self, initial: Named, module: Any = None) -> None:
         self._take(initial)
@@ -98,6 +109,7 @@ class Tracer:
 
     def expect_optimizer(self) -> None:
         self._has_optimizer = True
+        self.threads.claim()
         if self._writer.resume_in_child():  # A fork that trains is a rank, and no mere helper.
             self._number, self._models.paths = 0, {}
             self._begin()
@@ -105,6 +117,7 @@ class Tracer:
     def stepping(self, optimizer: Any) -> bool:
         if not _is_real():
             return False
+        self.threads.claim()
         self._rise(End.OPTIMIZER)
         parameters, initial = self._models.of_optimizer(optimizer)
         self._meet(initial)
@@ -120,10 +133,16 @@ class Tracer:
         self._take([*(_gradients(parameters) if has_closure else ()), *parameters])
         self.end(End.OPTIMIZER)
 
-    def note(self, name: str, value: Any) -> None:
+    def mark(self) -> None:
         if _is_real():
-            named = models.tensors_in(value, name)
-            self._take([(Key(Kind.NOTE, "", path), tensor) for path, tensor in named])
+            self.threads.claim()
+            self.end(End.MARK)
+
+    def note(self, name: str, value: Any) -> None:
+        found = contents.noted(name, value) if _is_real() else []
+        self._take([(Key(Kind.NOTE, "", path), each) for path, each in found if each is not None])
+        for path in (path for path, each in found if each is None):
+            self._writer.gap(f"The note {path} is no tensor, array or number, and is not compared.")
 
     # Steps.
 
@@ -147,7 +166,9 @@ class Tracer:
         self._writer.tensors(rows, values)
 
     def _replay(self, rows: tuple[Row, ...], values: Sequence[Value], copies: Copies) -> None:
-        if self.caller is None:  # Otherwise the graph is only a part of a model.
+        if (
+            threading.get_ident() not in self.threads.inside
+        ):  # Otherwise the graph is only a part of a model.
             self._write(rows, [replayed(value, copies) for value in values])
 
     def _rise(self, level: End) -> None:
@@ -178,7 +199,7 @@ class Tracer:
             self._begin()
 
     def _replay_end(self, end: End, options: Mapping[str, str], copies: Copies) -> None:
-        if self.caller is None:
+        if threading.get_ident() not in self.threads.inside:
             self._options = dict(options)
             self.end(end)
 
@@ -195,6 +216,7 @@ class Tracer:
 
     def _exit(self) -> None:
         with reading.unobserved()():
+            self._take(list(self._models.state()))
             self._write_step(End.EXIT)
 
     def _wait_to_be_killed(self) -> None:
@@ -211,12 +233,16 @@ def _is_real() -> bool:
 
 
 def _named(kind: Kind, owner: str, value: Any) -> Named:
-    return [(Key(kind, owner, name), tensor) for name, tensor in models.tensors_in(value)]
+    return [(Key(kind, owner, name), tensor) for name, tensor in contents.tensors_in(value)]
 
 
 def _gradients(parameters: Named) -> Named:
     return [
-        (Key(Kind.GRADIENT, key.owner, key.name), gradient)
+        (Key(Kind.GRADIENT, key.owner, key.name), parameter.grad)
         for key, parameter in parameters
-        if parameter.is_leaf and (gradient := parameter.grad) is not None
+        if _has_gradient(parameter)
     ]
+
+
+def _has_gradient(parameter: Any) -> bool:
+    return bool(parameter.is_leaf and parameter.grad is not None)

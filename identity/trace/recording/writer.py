@@ -128,7 +128,15 @@ class Writer:
 
     def excuse(self, error: Exception) -> None:
         reason = f"{type(error).__name__}: {error}"
-        self.flush()
+        self._add("fault", reason, False)
+        self.flush(patience=1)
+        self._fail(reason)
+
+    def spoil(self, reason: str) -> None:
+        """Not even the steps so far can be compared."""
+        self._is_wanted = True
+        self._add("fault", reason, True)
+        self.flush(patience=1)
         self._fail(reason)
 
     def _fail(self, reason: str) -> None:

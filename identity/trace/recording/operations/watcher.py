@@ -11,15 +11,20 @@ from identity.patching import wrap
 from identity.torch_internals import dispatch
 from identity.trace.recording.graphs import Tapes
 from identity.trace.recording.operations import calls, composites, kernels
+from identity.trace.recording.operations.places import ModuleCall
 from identity.trace.recording.operations.recorder import Recorder
+from identity.trace.recording.threads import Threads
 from identity.trace.recording.writer import Writer
 
 _PLAIN = frozenset([torch.Tensor, torch.nn.Parameter])
 
 
 class Watcher:
-    def __init__(self, recorder: Recorder, writer: Writer, tapes: Tapes, undo: ExitStack) -> None:
+    def __init__(
+        self, recorder: Recorder, writer: Writer, tapes: Tapes, threads: Threads, undo: ExitStack
+    ) -> None:
         self.recorder, self._writer, self._tapes = recorder, writer, tapes
+        self._threads = threads
         self._mode = dispatch.Mode(self._dispatch)
         self._composites = composites.Composites(recorder, self._mode)
         self._is_rehearsal = dispatch.is_rehearsal()
@@ -53,6 +58,10 @@ class Watcher:
             return
         if not self._is_rehearsal():
             self._mode.turn(self.recorder.is_on)
+
+    def calls(self) -> list[ModuleCall]:
+        """The modules that are being called, unless this is a thread that we do not watch."""
+        return self.recorder.places.calls if self._threads.is_owner() or self._mode.is_on() else []
 
     def _leave_inference(self, original: Any, /, *arguments: Any) -> None:
         """Leaving puts the thread's dispatch keys back as they were, whatever its modes now are."""
