@@ -76,7 +76,7 @@ class Writer:
         """Any thread may call this, and so may a signal's handler."""
         deadline = time.monotonic() + patience
         while self.is_open and self._is_wanted and self._queue:
-            if self._lock.acquire(blocking=False):
+            if self._lock.acquire(timeout=0.2):  # A handler may have interrupted its holder.
                 try:
                     self._write_what_has_arrived()
                 except OSError as error:
