@@ -128,6 +128,17 @@ def from_bytes(data: bytes, name: PathLike) -> Report:
     return from_document(document, name)
 
 
+def is_report(path: PathLike) -> bool:
+    """Whether it says that it is one, signed or not."""
+    try:
+        document = parse(contents(path), path)
+    except InputError:
+        return False
+    return isinstance(document, dict) and (
+        document.get("format") == FORMAT or "payloadType" in document
+    )
+
+
 def contents(path: PathLike) -> bytes:
     try:
         with open(path, "rb") as file:

@@ -7,6 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from identity.audit import document
+from identity.audit.comparison import runs
+from identity.records import replace
+from identity.trace.divergence.causes.reasons import Runs
+from identity.trace.model import Operation, Place, Source
 from tests.trace.support import PLANTED, diff, identity, line_of, python, run_all
 
 # It has no optimizer, whose import takes longer than all the rest.
@@ -62,19 +67,13 @@ def test_a_report_finds_its_trace_when_both_are_moved_and_says_when_it_cannot(cw
     assert done.returncode == 0 and "All 6 steps agree." in done.stdout
 
 
-def test_a_killed_job_keeps_its_trace_and_a_new_run_replaces_it(cwd):
-    for _ in range(2):
-        assert (
-            identity(
-                "run", "-o", "killed.json", "--trace", "serve.py", "killed", cwd=cwd
-            ).returncode
-            == -9
-        )
-        while not (cwd / "killed.json").exists():  # The monitor writes it.
-            time.sleep(0.1)
-        assert len(list((cwd / "killed.trace").iterdir())) == 1
+def test_a_killed_job_keeps_its_trace_which_replaces_the_last_runs(cwd):
+    for how, status in ("same", 0), ("killed", -9):
+        done = identity("run", "-o", "killed.json", "--trace", "serve.py", how, cwd=cwd)
+        assert done.returncode == status
     deadline, (run,) = time.monotonic() + 60, (cwd / "killed.trace").iterdir()
-    while run.name[:16] not in (cwd / "killed.json").read_text() and time.monotonic() < deadline:
+    while run.name[:16] not in (cwd / "killed.json").read_text():  # The monitor writes it.
+        assert time.monotonic() < deadline
         time.sleep(0.1)
     assert diff(cwd, "same", "killed")["divergence"]["step"] == 3
 
@@ -185,3 +184,17 @@ def test_dynamo_makes_the_same_graphs_under_a_trace(tmp_path):
     assert found["notes"] == [
         "A note in compiled code is not taken: that could change its kernels."
     ]
+
+
+def test_the_cause_is_joined_with_what_the_reports_show(cwd):
+    def on_machine(digit):
+        library = replace(report.runtime.libraries[0], name="libcublasLt", sha256=digit * 64)
+        host = replace(report.runtime.host, cpu=(digit,))
+        return replace(report, runtime=replace(report.runtime, libraries=(library,), host=host))
+
+    report = document.read(cwd / "same.json")
+    found = Runs(("a", "b"), runs.differences(on_machine("0"), on_machine("1")))
+    product = Operation("aten.mm", Source.DISPATCHER, Place(), "", ["gemm"], None, [], {})
+    assert found.behind(product) == "libcublasLt differs"
+    assert found.behind(product._replace(name="aten.sum")) == ""
+    assert found.behind(product._replace(kernels=["CPU, AVX2"])) == "the CPU differs"

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import identity.trace
-from identity.trace.divergence.knowledge import Difference
+from identity.trace.divergence.causes.knowledge import Difference
 from tests.trace.support import ALL, line_of, outcome_of, steps_of, trace
 
 noisy = set()  # the names of the operations that are nondeterministic for now

@@ -15,7 +15,7 @@ from identity.records import replace
 from identity.text import some
 from identity.trace import folder
 from identity.trace.divergence import jobs
-from identity.trace.divergence.knowledge import Difference
+from identity.trace.divergence.causes.knowledge import Difference
 from identity.trace.divergence.result import Outcome
 from identity.trace.file import Trace
 
@@ -73,13 +73,12 @@ def in_folder(path: Path) -> dict[int | str, Saved]:
     """By rank, or else by name. A job's folder may hold other JSON, such as its configuration."""
     found: dict[int | str, Saved] = {}
     for file in sorted(path.glob("*.json"), key=lambda file: (len(file.name), file.name)):
-        match, data = _RANK.search(file.name), document.contents(file)
-        if match or f'"{document.FORMAT}"'.encode() in data:
+        if (match := _RANK.search(file.name)) or document.is_report(file):
             if (key := int(match[1]) if match else file.name) in found:
                 raise InputError(
                     f"{found[key].name} and {file} are of one rank; keep one job there"
                 )
-            found[key] = Saved(str(file), file, document.from_bytes(data, file))
+            found[key] = Saved(str(file), file, document.read(file))
     if not found:
         raise InputError(f"{path} has no report in it")
     return found

@@ -118,13 +118,14 @@ class _Monitor:
         self._published = [main, *others]
         if not document.is_replaceable(path):
             raise InputError("only the job itself can write there")
-        # Once the script has ended, its report may have been moved, or replaced by a later run's.
-        if self._written and not self._has_main() and _stamp(path) != self._written:
-            return
         with _as_in(main):
             self._job = self._job or jobs.Job()
             unfinished = jobs.unfinished([s for s in self._published if not s.is_final])
-            document.write(self._job.report(main, others, unfinished), path)
+            report = self._job.report(main, others, unfinished)
+        # Once the script has ended, its report may have been moved, or replaced by a later run's.
+        if self._written and not self._has_main() and _stamp(path) != self._written:
+            return
+        document.write(report, path)
         self._written = _stamp(path)
         self._rested = time.monotonic() + min(_REST * (time.monotonic() - began), 5)
 

@@ -15,6 +15,7 @@ from identity.trace.model import UNKNOWN, Operand, Operation, Role, Source
 
 class Finding(Enum):
     SAME_INPUTS = auto()
+    NO_REPEAT = auto()  # Its inputs differ, but it was seen to give other outputs on one of them.
     OTHER_OPERATION = auto()
     OUTSIDE = auto()  # It reads what no traced operation has made.
     CHANGED = auto()  # It reads what has changed since it was last written or read.
@@ -29,6 +30,7 @@ class Root(NamedTuple):
     # 0 if nothing else can explain the difference. Memory that was never initialised differs in any
     # two runs, so what rests on that comes last.
     doubt: int = 0
+    has_garbage: bool = False  # It writes into memory that was never initialised.
 
     def order(self) -> tuple[int, int]:
         return self.doubt, min(at for at in self.at if at is not None)
@@ -88,9 +90,11 @@ class Search:
         )
         if not is_explained:
             doubt = 2 if has_garbage and not is_guilty else 0
-            self._roots.append(Root(Finding.SAME_INPUTS, (i, j), doubt=doubt))
+            self._roots.append(
+                Root(Finding.SAME_INPUTS, (i, j), doubt=doubt, has_garbage=has_garbage)
+            )
         elif False in (repeats(a), repeats(b)):
-            self._roots.append(Root(Finding.SAME_INPUTS, (i, j), doubt=1))
+            self._roots.append(Root(Finding.NO_REPEAT, (i, j), doubt=1))
 
     def _follow(self, x: Use, y: Use) -> bool | None:
         """Whether this input explains a difference. None if it holds only garbage to overwrite."""

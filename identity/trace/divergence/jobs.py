@@ -5,9 +5,10 @@ from typing import NamedTuple, Protocol
 
 from identity.records import replace
 from identity.text import count, some
-from identity.trace.divergence.causes import Explainer
+from identity.trace.divergence.causes import answer
+from identity.trace.divergence.causes.knowledge import Difference
+from identity.trace.divergence.causes.reasons import Runs
 from identity.trace.divergence.flow import repeats
-from identity.trace.divergence.knowledge import Difference
 from identity.trace.divergence.result import Cause, Divergence, Outcome, brief, where
 from identity.trace.divergence.steps import Comparison, Parting
 from identity.trace.model import End, Kind, Source, Step, label
@@ -103,8 +104,7 @@ def _of_process(
             summary = f"The trace of {run} ends early, and cannot be compared: {trace.fault}."
             return _Process(name, outcome._replace(summary=summary), None)
     if parting := comparison.parting:
-        explainer = Explainer(parting, names, differences)
-        divergence = explainer.divergence()
+        divergence, is_received = answer.divergence(parting, Runs(names, differences))
         at = f"at step {divergence.step}"
         if parting.steps[0].end == End.EXIT and divergence.step == comparison.agreed > 0:
             at = f"after their last step, in what would be step {divergence.step}"
@@ -115,9 +115,7 @@ def _of_process(
             notes=[*outcome.notes, *_unseen_launches(parting.steps)],
         )
         stage = 0 if divergence.operation else _stage(parting)
-        return _Process(
-            name, outcome, (divergence.step or 0, explainer.is_from_a_collective, stage)
-        )
+        return _Process(name, outcome, (divergence.step or 0, is_received, stage))
     agreed, ends = comparison.agreed, [step and step.end for step in comparison.left]
     steps = count(agreed, "step")
     # A run that was cut off may not yet have shown what ends its steps.

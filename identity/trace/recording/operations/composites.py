@@ -18,7 +18,7 @@ from identity.trace.recording.operations.recorder import Recorder
 
 
 def _broadcasts_a_batch(first: Any, second: Any) -> bool:
-    return bool(first.dim() == second.dim() == 3 and (len(first) == 1) != (len(second) == 1))
+    return bool(first.dim() == second.dim() == 3 and (first.size(0) == 1) != (second.size(0) == 1))
 
 
 def _always(*arguments: Any, **keywords: Any) -> bool:

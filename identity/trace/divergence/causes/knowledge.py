@@ -9,6 +9,8 @@ from identity.trace.model import Operation, Role, Source
 _MATMUL = r"mm_?$|mv_?$|matmul|dot$|linear|linalg|attention|_rnn|_tem_"
 _CONVOLUTION = r"conv|cudnn|batch_norm"
 _FOR_CPU = re.compile("mkldnn|nnpack|cpu_|num_threads|flush_denormal|qengine")
+_FOR_GPU = re.compile("cudnn|^(conv|rnn|matmul)_precision|blas_|^(fp|bf)16|carveout|libcu")
+_FOR_FLOAT32 = re.compile("(matmul|conv|rnn)_precision")
 # For a setting or a library with one of these words, the operations that it can change. Any other
 # may change them all.
 _APPLIES = {
@@ -39,7 +41,6 @@ _HAS_NONE = re.compile(
     r"|nll_loss2d|ctc_loss|histc|bincount|median|grid_sampler|index_reduce)"
 )
 _SWITCH = "torch.use_deterministic_algorithms(True)"
-_OF_KERNELS = {"device", "driver", "library", "framework", "host", "variable", "compiler"}
 
 
 class Difference(NamedTuple):
@@ -54,53 +55,49 @@ def is_on_cpu(operation: Operation) -> bool:
     return operation.name.startswith("cpp_") or any(each.startswith("CPU") for each in kernels)
 
 
+def is_pytorchs(operation: str) -> bool:
+    """Any other may depend on anything."""
+    return operation.startswith(("aten.", "c10d", "_c10d", "triton_", "cpp_"))
+
+
 def applies(name: str, operation: str | None, on_cpu: bool) -> bool:
     """Whether a setting or a library can change an operation, or with None any operation."""
-    if _FOR_CPU.search(name):
-        if not on_cpu:
-            return False
-    elif on_cpu and re.search(
-        "cudnn|^(conv|rnn|matmul)_precision|blas_|^(fp|bf)16|carveout|libcu", name
+    if operation and not is_pytorchs(operation):
+        return True
+    if (_FOR_GPU if on_cpu else _FOR_CPU).search(name):
+        return False
+    limit = next((ops for words, ops in _APPLIES.items() if words.search(name)), None)
+    return not (operation and limit) or bool(limit.search(operation))
+
+
+def reads(operation: Operation, setting: str) -> bool:
+    forms = (each.form for each in operation.having(Role.READ))
+    if _FOR_FLOAT32.search(setting) and not any(
+        f.startswith(("float32", "complex64")) for f in forms
     ):
         return False
-    if operation is None or not operation.startswith(("aten.", "c10d", "_c10d", "triton_", "cpp_")):
-        return True
-    limit = next((ops for words, ops in _APPLIES.items() if words.search(name)), None)
-    return not limit or bool(limit.search(operation))
-
-
-def settings_of(operation: Operation) -> dict[str, str]:
-    has_float32 = any(
-        "float32" in each.form or "complex64" in each.form for each in operation.having(Role.READ)
-    )
-    return {
-        name: value
-        for name, value in operation.settings.items()
-        if applies(name, operation.name, is_on_cpu(operation))
-        and (has_float32 or not re.search("(matmul|conv|rnn)_precision", name))
-    }
+    return applies(setting, operation.name, is_on_cpu(operation))
 
 
 def behind_kernels(differences: Iterable[Difference], operation: Operation | None) -> Iterator[str]:
     """The names of those that may have put another kernel in this one's place."""
     name, on_cpu = (operation.name, is_on_cpu(operation)) if operation else (None, False)
     for area, subject in differences:
-        if area == "host" and operation and not on_cpu:
-            continue
-        if area in _OF_KERNELS and (area != "library" or applies(subject, name, on_cpu)):
-            yield (
-                f"the {area}"
-                if area in ("device", "driver")
-                else subject.partition(" ")[0].partition(".so")[0]
-                if area != "host"
-                else "the CPU"
-            )
+        first = subject.partition(" ")[0]
+        if area == "library" and applies(subject, name, on_cpu):
+            yield first.partition(".so")[0]
+        elif area == "framework" and name and is_pytorchs(name):
+            yield from {first} & {"torch", "triton"}
+        elif area in ("framework", "variable", "compiler"):
+            yield first
+        elif area in ("device", "driver") and not on_cpu:
+            yield f"the {area}"
+        elif area == "host" and first == "cpu" and (on_cpu or not operation):
+            yield "the CPU"
 
 
 def how_to_repeat(operation: Operation) -> str:
-    if operation.source == Source.COLLECTIVE:
-        return "Fix the order of its sums, as with NCCL_ALGO and NCCL_PROTO."
-    if not (operation.name.startswith("aten.") or operation.name.startswith(("triton_", "cpp_"))):
+    if not is_pytorchs(operation.name):
         return "Look in it for atomics, a race, or a read of memory that was never initialised."
     if operation.settings.get("deterministic") == "True":
         return f"{_SWITCH} is set, and does not cover it: use another operation."

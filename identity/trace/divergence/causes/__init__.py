@@ -1,0 +1,1 @@
+"""Why two runs part, with a remedy: from their steps alone, or else from their operations."""
