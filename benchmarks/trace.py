@@ -20,9 +20,9 @@ from identity.trace.fingerprints import tensors
 ROUNDS, WARM_UP = 3, 3
 
 
-def gpt2():
+def gpt2(batch):
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False)).cuda()
-    ids = torch.randint(50257, (16, 1024), device="cuda")
+    ids = torch.randint(50257, (batch, 1024), device="cuda")
 
     def loss():
         with torch.autocast("cuda", torch.bfloat16):
@@ -77,13 +77,12 @@ def seconds_a_step(way, model, loss, steps):
         return (time.perf_counter() - began) / steps
 
 
-def rows(title, make, steps):
-    model, loss = make()
-    times = {name: [] for name in WAYS}
+def rows(title, model, loss, steps, ways=WAYS):
+    times = {name: [] for name in ways}
     for _ in range(ROUNDS):
-        for name, way in WAYS.items():
+        for name in ways:
             count = steps // 5 if name.startswith("Debug") else steps
-            times[name].append(seconds_a_step(way, model, loss, count))
+            times[name].append(seconds_a_step(WAYS[name], model, loss, count))
     for name, measured in times.items():
         ratio = statistics.median(a / b for a, b in zip(measured, times["plain"], strict=True))
         yield title, name, f"{statistics.median(measured) * 1e3:.2f} ms", f"{ratio:.3f}"
@@ -104,5 +103,8 @@ def bandwidth():
 if __name__ == "__main__":
     print(torch.cuda.get_device_name(), torch.__version__, "\n")
     table(["4 GiB", "speed"], list(bandwidth()))
-    found = [*rows("GPT-2 small", gpt2, 15), *rows("4 layers of 256", small, 200)]
+    found = [*rows("GPT-2 small, 16 x 1,024", *gpt2(16), 15)]
+    found += rows("4 layers of 256", *small(), 200)
+    # With a larger batch the host keeps ahead, so this shows the cost on the GPU.
+    found += rows("GPT-2 small, 32 x 1,024", *gpt2(32), 8, ["plain", "--trace-ops"])
     table(["model", "way", "a step", "ratio"], found)

@@ -337,3 +337,14 @@ def test_an_operation_with_a_state_of_its_own_is_not_listed(tmp_path):
 
     outcome = outcome_of(tmp_path, program, operations=[(2, 2)], repeat=True)
     assert {line.split()[0] for line in outcome.nondeterministic} == {"test_trace.jitter"}
+
+
+def test_what_an_extension_wrote_is_traced_to_where_it_was_allocated(tmp_path):
+    def middle(x, other):
+        made = torch.empty_like(x)  # the allocation
+        made.numpy()[:] = 1 + other
+        return x * made
+
+    found = found_in(tmp_path, lambda other: train(lambda x: middle(x, other)), ALL)
+    assert (found.cause, found.operation) == ("unseen-write", "aten.mul")
+    assert f"test_operations.py:{line_of(__file__, 'the allocation')}" in found.explanation[0]

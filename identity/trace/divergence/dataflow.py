@@ -30,6 +30,7 @@ class Root(NamedTuple):
     # 0 if nothing else can explain the difference. Memory that was never initialised differs in any
     # two runs, so what rests on that comes last.
     doubt: int = 0
+    allocation: Operation | None = None  # of the operand, if that was never written
     has_garbage: bool = False  # It writes into memory that was never initialised.
 
     def order(self) -> tuple[int, int]:
@@ -131,7 +132,8 @@ class Search:
             suspects = self._flows[0].unseen_between(unwritten[-1].at, x.at)
             if is_output and not suspects:
                 return None
-            root = Root(Finding.UNWRITTEN, (x.at, y.at), x.operand, suspects, 0 if suspects else 3)
+            allocation, doubt = self._flows[0].operations[unwritten[-1].at], 0 if suspects else 3
+            root = Root(Finding.UNWRITTEN, (x.at, y.at), x.operand, suspects, doubt, allocation)
         elif ours and (x.operand.strides != y.operand.strides or x.operand.form != y.operand.form):
             return False  # The same values are viewed, or laid out, in another way.
         else:

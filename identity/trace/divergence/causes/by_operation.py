@@ -41,8 +41,8 @@ def _outside(what: str, by_step: Why) -> Why:
 
 def _unseen(what: str, root: Root) -> Why:
     found = Why(Cause.UNSEEN_WRITE, [f"{what} has changed, and no traced operation wrote it."])
-    if root.finding == Finding.UNWRITTEN:
-        text = f"{what} was allocated, and no traced operation wrote all of it."
+    if root.allocation:
+        text = f"{what} is from {where(root.allocation)}, and no traced operation wrote all of it."
         found = Why(found.cause, [text], "Initialise it, or look in the extension that writes it.")
     launches = dict.fromkeys(where(each._replace(name=brief(each.name))) for each in root.suspects)
     if launches:
