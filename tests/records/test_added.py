@@ -69,7 +69,7 @@ def test_a_policy_that_gained_a_field_is_the_same_to_reports_ranks_and_rules(mon
     seen = []
     for policy in Before(32), After(32):
         policies.declare("gemm", policy)
-        seen.append((audit.report(), dict(facts.of_this_process({}, False, None))))
+        seen.append((audit.report(), dict(facts.of_this_process(False, None))))
     (before, facts_before), (after, facts_after) = seen
     assert (after.digest, facts_after) == (before.digest, facts_before)
     assert audit.compare(before, after) == ()

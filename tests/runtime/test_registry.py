@@ -29,8 +29,7 @@ def test_what_a_loader_adds_is_seen_by_the_guard_the_audit_and_the_ranks():
     assert registry.identify([function]) == {function: artifact.identity}
     assert [source.artifact for source in audit.report().built] == [artifact.digest]
     assert (
-        dict(facts.of_this_process({}, False, None))["artifact added.cu"].shown
-        == artifact.digest[:12]
+        dict(facts.of_this_process(False, None))["artifact added.cu"].shown == artifact.digest[:12]
     )
     registry.forget(Loader.IDENTITY)
     assert (registry.identify([function]), audit.report().built) == ({function: None}, ())
