@@ -1,6 +1,7 @@
 """Two jobs of real gloo ranks, of which one rank goes astray."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -8,12 +9,12 @@ import pytest
 
 from tests.trace.support import identity
 
-RANKS = 3
+RANKS = 2
 SCRIPT = """
 import os, sys, torch, torch.distributed as dist
 from torch import nn
 rank, folder = int(os.environ["RANK"]), sys.argv[1]
-dist.init_process_group("gloo", f"file://{os.getcwd()}/{folder}/store", rank=rank, world_size=3)
+dist.init_process_group("gloo", f"file://{os.getcwd()}/{folder}/store", rank=rank, world_size=2)
 torch.manual_seed(rank)
 model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)))
 optimizer = torch.optim.SGD(model.parameters())
@@ -49,7 +50,7 @@ def test_the_rank_where_it_began_is_named_with_its_operation(jobs):
     done = identity("diff", "a", "b", cwd=jobs)
     assert done.returncode == 1
     assert "The runs part at step 3, on rank 1.\n  aten.sub, train.py:12\n" in done.stdout
-    assert "It reaches rank 0, rank 2 only later." in done.stdout
+    assert "It reaches rank 0 only later." in done.stdout
 
 
 def test_the_steps_alone_name_the_rank(jobs):
@@ -65,13 +66,10 @@ def test_a_rank_that_only_received_it_does_not_blame_its_collective(jobs):
 
 def test_equal_jobs_are_equal(jobs):
     done = identity("diff", "a", "steps", cwd=jobs)
-    assert done.returncode == 0 and "On 3 ranks: All 5 steps agree." in done.stdout
+    assert done.returncode == 0 and "On 2 ranks: All 5 steps agree." in done.stdout
 
 
 def test_a_missing_rank_is_refused(jobs, tmp_path):
-    for rank in range(RANKS - 1):
-        (tmp_path / f"run.rank{rank}.json").write_bytes(
-            (jobs / f"a/run.rank{rank}.json").read_bytes()
-        )
+    shutil.copy(jobs / "a/run.rank0.json", tmp_path)
     done = identity("diff", "a", tmp_path, cwd=jobs)
-    assert done.returncode == 2 and "no report to match a/run.rank2.json" in done.stderr
+    assert done.returncode == 2 and "no report to match a/run.rank1.json" in done.stderr

@@ -116,7 +116,8 @@ class Search:
                         budget = budget * _GROWTH or max(_FIRST_BUDGET, now - began)
                         deadline = now + budget
                     is_ahead = earlier is None or done > _reach(earlier).steps
-                    if deadline and now > deadline and is_ahead and not (is_whole or run.has_ended):
+                    is_ending = all(trace.is_finished for trace in traces.values())
+                    if deadline and now > deadline and is_ahead and not (is_whole or is_ending):
                         break
             if is_whole:
                 assert earlier is not None
