@@ -198,3 +198,9 @@ def test_the_cause_is_joined_with_what_the_reports_show(cwd):
     assert found.behind(product) == "libcublasLt differs"
     assert found.behind(product._replace(name="aten.sum")) == ""
     assert found.behind(product._replace(kernels=["CPU, AVX2"])) == "the CPU differs"
+
+
+def test_reproduce_can_stop_at_a_step_and_save_a_page(cwd):
+    done = identity("reproduce", "--steps=3", "--html=a.html", "serve.py", "endless", cwd=cwd)
+    assert (done.returncode, done.stdout) == (0, "The first 3 steps agree.\n")
+    assert "The first 3 steps agree." in (cwd / "a.html").read_text()
