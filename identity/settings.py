@@ -8,6 +8,13 @@ from functools import partial
 
 from identity.errors import InputError
 
+# These variables hold the rank and the number of ranks, under torchrun, Open MPI, MPICH and srun.
+RANK_VARIABLES = {
+    "RANK": "WORLD_SIZE",
+    "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE",
+    "PMI_RANK": "PMI_SIZE",
+    "SLURM_PROCID": "SLURM_STEP_NUM_TASKS",
+}
 _FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
 )

@@ -20,16 +20,10 @@ from identity.cli.flags import FILE
 from identity.cli.outputs import check_outputs, check_script
 from identity.errors import InputError
 from identity.policies import rules
+from identity.settings import RANK_VARIABLES
 from identity.trace.plan import Plan, ranges
 
 _DEFAULT = Path("identity-report.json")
-# These variables hold the rank and the number of ranks, under torchrun, Open MPI, MPICH and srun.
-_RANKS = {
-    "RANK": "WORLD_SIZE",
-    "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE",
-    "PMI_RANK": "PMI_SIZE",
-    "SLURM_PROCID": "SLURM_STEP_NUM_TASKS",
-}
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
@@ -96,7 +90,7 @@ def _plan(report: Path, steps: Sequence[str]) -> Plan:
 
 
 def _of_this_rank(path: Path) -> Path:
-    for rank, size in _RANKS.items():
+    for rank, size in RANK_VARIABLES.items():
         if os.environ.get(rank, "").isdecimal() and os.environ.get(size) not in (None, "1"):
             return path.with_name(f"{path.stem}.rank{os.environ[rank]}{path.suffix}")
     return path

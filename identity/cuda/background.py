@@ -5,7 +5,7 @@ import ctypes
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from identity.cuda import graphs, streams
+from identity.cuda import contexts, graphs, streams
 from identity.cuda.driver import api, call
 from identity.cuda.images import Image
 
@@ -30,7 +30,6 @@ class Context:
     def __init__(self, ordinal: int) -> None:
         call("cuInit", 0)
         self._handle = call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", ordinal))
-        self._number = int(self._handle)
         with self._entered():
             self._stream = streams.Stream()
 
@@ -54,7 +53,7 @@ class Context:
         pointers = (ctypes.c_void_p * 1)(ctypes.addressof(argument))
         shape = _LaunchShape(1, 1, 1, threads, 1, 1)
         given = ctypes.byref(shape), ctypes.c_void_p(int(function)), pointers, None
-        # The bindings take several times as long, and a listener does not hear this variant.
+        # A listener does not hear this variant, and its arguments are converted only once.
         direct = ctypes.CDLL("libcuda.so.1")[UNHEARD]
 
         def launch(blocks: int, stream: int) -> None:
@@ -82,7 +81,7 @@ class Context:
         return address
 
     def copy_to_host(self, target: int, source: int, size: int, stream: int) -> None:
-        is_current = int(call("cuCtxGetCurrent")) == self._number
+        is_current = contexts.current() == int(self._handle)
         with contextlib.nullcontext() if is_current else self._entered():
             call("cuMemcpyDtoHAsync", target, source, size, stream)
 

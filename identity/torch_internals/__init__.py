@@ -41,17 +41,28 @@ def profiler_enabled(torch: Any) -> Callable[[], bool]:
     return read
 
 
+def skipping_frames(torch: Any, for_callees: str) -> Callable[[Any], None]:
+    """Gives what has Dynamo skip a function's frames, and take that action for those it calls."""
+    frames = torch._C._dynamo.eval_frame
+    actions = frames._FrameAction
+    strategy = frames._FrameExecStrategy(actions.SKIP, getattr(actions, for_callees))
+
+    def skip(function: Any) -> None:
+        frames.set_code_exec_strategy(function.__code__, strategy)
+
+    skip(lambda: None)
+    return skip
+
+
 @part("hide a function from torch.compile")
 def hide_from_dynamo(torch: Any) -> Callable[[Any], None]:
     """As torch.compiler.disable, but without the second that importing Dynamo takes."""
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    skip = skipping_frames(torch, "SKIP")
 
     def hide(function: Any) -> None:
-        frames.set_code_exec_strategy(function.__code__, skip)
+        skip(function)
         function._torchdynamo_disable = True
 
-    hide(lambda: None)
     return hide
 
 

@@ -10,6 +10,7 @@ from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from identity.patching import replace, wrap
+from identity.torch_internals import skipping_frames
 from identity.torch_internals.parts import part
 
 DYNAMO = "torch._dynamo.output_graph"
@@ -26,14 +27,7 @@ _CPP_PARAMETERS = re.compile(r'extern "C" .*?\bkernel\((.*?)\)', re.DOTALL)
 @part("stay out of torch.compile's way")
 def pass_through(torch: Any) -> Callable[[Any], None]:
     """Dynamo will not compile such a function by itself, but still compiles what it calls."""
-    frames = torch._C._dynamo.eval_frame
-    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-
-    def skip(function: Any) -> None:
-        frames.set_code_exec_strategy(function.__code__, strategy)
-
-    skip(lambda: None)
-    return skip
+    return skipping_frames(torch, "DEFAULT")
 
 
 def is_function(compiled: Any) -> bool:

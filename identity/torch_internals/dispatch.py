@@ -156,8 +156,7 @@ def intercept(torch: Any) -> Callable[[ExitStack, str, Callable[..., Any]], None
     composite = torch._C.DispatchKey.CompositeImplicitAutograd
 
     def register(undo: ExitStack, name: str, around: Callable[..., Any]) -> None:
-        packet, _, overload = name.partition(".")
-        operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
+        operator = getattr(torch.ops.aten, name).default
 
         def whole(*arguments: Any, **keywords: Any) -> Any:
             if torch._C._dispatch_tls_is_dispatch_key_included(

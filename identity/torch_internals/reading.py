@@ -9,7 +9,7 @@ from identity.torch_internals.parts import part, require
 
 @part("read tensors unobserved")
 def unobserved(torch: Any) -> Callable[[], AbstractContextManager[None]]:
-    """Gives a block in which no mode, no subclass and no autocast sees an operation."""
+    """Gives a block in which no mode and no subclass sees an operation."""
     guards = (
         torch._C.DisableTorchFunction,
         torch._C._DisableTorchDispatch,

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from identity.errors import InputError
 from identity.trace.file import SUFFIX, Trace
+from identity.trace.model import process_label
 from identity.trace.plan import Plan
 
 _FILE = re.compile(rf"([0-9a-f]{{16}})\.\d+\.\d+{re.escape(SUFFIX)}")
@@ -71,6 +72,5 @@ def _by_name(found: Sequence[Trace]) -> dict[int | str, Trace]:
     for trace in found:
         name = trace.role if trace.rank is None else trace.rank
         counts[name] += 1
-        spelled = f"rank {name}" if isinstance(name, int) else name
-        named[name if counts[name] == 1 else f"{spelled} ({counts[name]})"] = trace
+        named[name if counts[name] == 1 else f"{process_label(name)} ({counts[name]})"] = trace
     return named

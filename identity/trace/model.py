@@ -102,6 +102,11 @@ class Operation(NamedTuple):
     def having(self, role: Role) -> list[Operand]:
         return [operand for operand in self.operands if operand.role == role]
 
+    @property
+    def signature(self) -> tuple[object, ...]:
+        """The same for two that read and wrote the same bits, in whatever memory."""
+        return self.name, *(operand.value for operand in self.operands)
+
 
 class Step(NamedTuple):
     number: int
@@ -125,3 +130,8 @@ def label(key: Key) -> str:
     if key.kind == Kind.LOCAL_GRADIENT:
         return f"{key.name}.grad (local)"
     return f"{key.name}.grad" if key.kind == Kind.GRADIENT else key.name
+
+
+def process_label(name: int | str) -> str:
+    """A process goes by its rank, or else by its role."""
+    return f"rank {name}" if isinstance(name, int) else name

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from identity.audit import document, jobs
+from identity.audit.collect.process import parent_of
 from identity.audit.model import Report
 from identity.errors import InputError
 from identity.trace import folder
@@ -78,11 +79,9 @@ class Attempt:
 
 def _family(first: int) -> list[int]:
     """torchrun starts each worker in a session of its own."""
-    children = defaultdict[int, list[int]](list)
-    for path in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError, IndexError):
-            parent = int(path.read_bytes().rpartition(b")")[2].split()[1])
-            children[parent].append(int(path.parent.name))
+    children = defaultdict[int | None, list[int]](list)
+    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
+        children[parent_of(pid)].append(pid)
     found = [first]
     for pid in found:
         found += children[pid]

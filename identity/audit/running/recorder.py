@@ -101,8 +101,8 @@ class _Recorder:
     def _in_child(self) -> None:
         try:
             self._termination.in_child()
-            if self._trace:
-                self._trace.in_child()
+            if self._trace:  # Most forks only load data, in an order that means nothing.
+                self._trace.abandon()
             if not self._is_stopped:
                 self._role = "a fork of " + self._role.removeprefix("a fork of ")
                 captured.stale.clear()

@@ -85,16 +85,14 @@ class Search:
                 has_garbage |= explained is None
         if a.source == Source.STEP:
             return
-        is_guilty = False in (repeats(a), repeats(b)) or (a.kernels, a.random) != (
-            b.kernels,
-            b.random,
-        )
+        has_varied = False in (repeats(a), repeats(b))
+        is_guilty = has_varied or a.kernels != b.kernels or a.random != b.random
         if not is_explained:
             doubt = 2 if has_garbage and not is_guilty else 0
             self._roots.append(
                 Root(Finding.SAME_INPUTS, (i, j), doubt=doubt, has_garbage=has_garbage)
             )
-        elif False in (repeats(a), repeats(b)):
+        elif has_varied:
             self._roots.append(Root(Finding.NO_REPEAT, (i, j), doubt=1))
 
     def _follow(self, x: Use, y: Use) -> bool | None:
@@ -237,16 +235,10 @@ def _gives_python_news(operation: Operation, other: Flow) -> bool:
 
 def _taken(flow: Flow, other: Flow) -> dict[str, list[int]]:
     """Where each of the last step's tensors was taken, without the values that both runs have."""
-    found = defaultdict[str, list[int]](list)
-    theirs = {
-        (each.name, *(operand.value for operand in each.operands))
-        for each, step in zip(other.operations, other.steps, strict=True)
-        if each.source == Source.STEP and step == other.steps[-1]
-    }
-    alike = defaultdict[str, list[int]](list)
+    found, alike = defaultdict[str, list[int]](list), defaultdict[str, list[int]](list)
     for at, operation in enumerate(flow.operations):
         if operation.source == Source.STEP and flow.steps[at] == flow.steps[-1]:
-            is_shared = (operation.name, *(each.value for each in operation.operands)) in theirs
+            is_shared = flow.signature(at) in other.signatures
             (alike if is_shared else found)[operation.name].append(at)
     return defaultdict(list, alike | found)  # The same values may come in another order.
 

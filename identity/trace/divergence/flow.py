@@ -35,8 +35,7 @@ class Flow:
                     uses[operand.storage].append(Use(at, operand))
 
     def signature(self, at: int) -> object:
-        operation = self.operations[at]
-        return self.steps[at], operation.name, tuple(each.value for each in operation.operands)
+        return self.steps[at], self.operations[at].signature
 
     @cached_property
     def signatures(self) -> set[object]:

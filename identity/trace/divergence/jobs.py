@@ -11,7 +11,7 @@ from identity.trace.divergence.causes.reasons import Runs
 from identity.trace.divergence.flow import repeats
 from identity.trace.divergence.result import Cause, Divergence, Outcome, brief, where
 from identity.trace.divergence.steps import Comparison, Parting
-from identity.trace.model import End, Kind, Source, Step, label
+from identity.trace.model import End, Kind, Source, Step, label, process_label
 
 
 class Trace(Protocol):
@@ -50,7 +50,7 @@ def compare(
         for name, trace in first.items()
         if name in second
     ]
-    alone = sorted(map(_called, first.keys() ^ second.keys()))
+    alone = sorted(map(process_label, first.keys() ^ second.keys()))
     if parted := [process for process in found if process.order]:
         outcome = _origin(parted, len(found))
     elif not found or any(isinstance(name, int) for name in first.keys() ^ second.keys()):
@@ -76,13 +76,15 @@ def _origin(parted: Sequence[_Process], processes: int) -> Outcome:
     assert divergence
     if processes == 1:
         return outcome
-    name, others = origins[0].name, [_called(p.name) for p in parted if p.order != order]
+    name, others = origins[0].name, [process_label(p.name) for p in parted if p.order != order]
     sentences = [f"It reaches {some(others)} only later."] if others else []
     if len(origins) == 1:
         divergence = replace(divergence, rank=name if isinstance(name, int) else None)
-        summary = f"{outcome.summary.removesuffix('.')}, on {_called(name)}."
+        summary = f"{outcome.summary.removesuffix('.')}, on {process_label(name)}."
     else:
-        sentences.insert(0, f"It shows on {some([_called(p.name) for p in origins])} at once.")
+        sentences.insert(
+            0, f"It shows on {some([process_label(p.name) for p in origins])} at once."
+        )
         summary = outcome.summary
     if order[1] and len(origins) == processes:
         explanation = ("Every rank's inputs to it are the same: it is nondeterministic.",)
@@ -156,7 +158,7 @@ def nondeterministic(first: Iterable[Step], second: Iterable[Step] = ()) -> list
     """One that gives the same series of outputs in both runs only has a state of its own."""
     sides = [
         {
-            (each.name, *(operand.value for operand in each.operands)): where(each)
+            each.signature: where(each)
             for step in steps
             for each in step.operations or ()
             if repeats(each) is False
@@ -181,10 +183,6 @@ def _notes(comparison: Comparison) -> list[str]:
         names = " and of ".join(comparison.generators)
         notes.append(f"The random state of {names} differs, but changed no result.")
     return notes
-
-
-def _called(name: int | str) -> str:
-    return f"rank {name}" if isinstance(name, int) else name
 
 
 def _distinct(lines: Iterable[str]) -> list[str]:

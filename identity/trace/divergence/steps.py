@@ -37,10 +37,10 @@ class Comparison:
         self.parting: Parting | None = None
         self.left: tuple[Step | None, Step | None] = None, None  # the first steps with no partner
         self.gaps: dict[str, None] = {}
-        self.idle: dict[Key, int] = {}  # each that differs to no effect, and from which step
+        self.idle: dict[Key, None] = {}  # those that differ to no effect, in the order seen
         self.generators: dict[str, Pair] = {}
         self._draws = Counter[str]()
-        self._unequal: dict[tuple[str, str], None] = {}
+        self._unequal: set[tuple[str, str]] = set()
         self._recent: deque[Pair] = deque(maxlen=_BEFORE)
         pairs = self._pairs(iter(first), iter(second))
         for pair in pairs:
@@ -84,8 +84,7 @@ class Comparison:
         if results:
             names = frozenset(name for _, name in self._unequal)
             return Parting(pair, before, keys, results, self._suspects(pair), names)
-        for key in keys:
-            self.idle.setdefault(key, a.number)
+        self.idle |= dict.fromkeys(keys)
         if not any(key.kind == Kind.INPUT for key in keys):
             self._count_draws(pair, before)
         return None
@@ -96,9 +95,9 @@ class Comparison:
             name = key.owner, key.name
             if not is_different:
                 if key.kind in _STATE:  # A checkpoint may have been loaded since.
-                    self._unequal.pop(name, None)
+                    self._unequal.discard(name)
             elif key.kind == Kind.INITIAL:
-                self._unequal[name] = None
+                self._unequal.add(name)
                 keys.append(key)
             elif key.kind == Kind.INPUT:
                 keys += [] if key in self.idle else [key]

@@ -19,6 +19,9 @@ class Threads:
     def is_owner(self) -> bool:
         return self._owner in (None, threading.get_ident())
 
+    def is_in_call(self) -> bool:
+        return threading.get_ident() in self.inside
+
     def admits(self, has_parameters: bool) -> bool:
         """Whether this thread's call is recorded. Workers that take turns all are."""
         is_main = threading.current_thread() is threading.main_thread()

@@ -166,9 +166,7 @@ class Tracer:
         self._writer.tensors(rows, values)
 
     def _replay(self, rows: tuple[Row, ...], values: Sequence[Value], copies: Copies) -> None:
-        if (
-            threading.get_ident() not in self.threads.inside
-        ):  # Otherwise the graph is only a part of a model.
+        if not self.threads.is_in_call():  # Otherwise the graph is only a part of a model.
             self._write(rows, [replayed(value, copies) for value in values])
 
     def _rise(self, level: End) -> None:
@@ -199,7 +197,7 @@ class Tracer:
             self._begin()
 
     def _replay_end(self, end: End, options: Mapping[str, str], copies: Copies) -> None:
-        if threading.get_ident() not in self.threads.inside:
+        if not self.threads.is_in_call():
             self._options = dict(options)
             self.end(end)
 

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from identity.files import open_aside
+from identity.settings import RANK_VARIABLES
 from identity.text import printable
 from identity.trace import file
 from identity.trace.fingerprints.values import Value
@@ -17,8 +18,6 @@ from identity.trace.model import UNKNOWN, End, Row
 from identity.trace.plan import Plan
 
 _PATIENCE = 60  # At the end, we wait this many seconds for the GPU.
-# These variables hold the rank, under torchrun, Open MPI, MPICH and srun.
-_RANKS = "RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"
 
 
 class Writer:
@@ -38,10 +37,6 @@ class Writer:
         self.is_open = True
         # Until a step ends or has tensors, this may be a helper, which needs no file.
         self._is_wanted = False
-
-    def in_child(self) -> None:
-        """Most forks only load data, in an order that means nothing, so they keep no trace."""
-        self.is_open = False
 
     def resume_in_child(self) -> bool:
         if is_fork := self._pid != os.getpid():
@@ -103,7 +98,8 @@ class Writer:
         return open_aside(Path(self._plan.folder, name))
 
     def _rank(self) -> int | None:
-        given = (int(text) for name in _RANKS if (text := os.environ.get(name, "")).isdecimal())
+        texts = (os.environ.get(name, "") for name in RANK_VARIABLES)
+        given = (int(text) for text in texts if text.isdecimal())
         return next(given, None) if (rank := self.rank()) is None else rank
 
     def end(self, patience: float | None, *, is_natural: bool) -> None:
@@ -120,22 +116,22 @@ class Writer:
 
     @contextlib.contextmanager
     def excusing(self) -> Iterator[None]:
-        """A fault ends the trace, which then is that of a killed job, and says why."""
+        """A fault ends the trace, which then says why."""
         try:
             yield
         except Exception as error:
             self.excuse(error)
 
     def excuse(self, error: Exception) -> None:
-        reason = f"{type(error).__name__}: {error}"
-        self._add("fault", reason, False)
-        self.flush(patience=1)
-        self._fail(reason)
+        self._record_fault(f"{type(error).__name__}: {error}", is_spoilt=False)
 
     def spoil(self, reason: str) -> None:
         """Not even the steps so far can be compared."""
         self._is_wanted = True
-        self._add("fault", reason, True)
+        self._record_fault(reason, is_spoilt=True)
+
+    def _record_fault(self, reason: str, *, is_spoilt: bool) -> None:
+        self._add("fault", reason, is_spoilt)
         self.flush(patience=1)
         self._fail(reason)
 

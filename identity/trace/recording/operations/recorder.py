@@ -162,9 +162,8 @@ class Recorder:
             self._repeat(call, operands, is_captured)
         if not call.generator:
             return None
-        return (
-            UNKNOWN if is_captured else state.state_of(call.generator)
-        )  # Each replay has its own.
+        # Each replay of a capture has a state of its own.
+        return UNKNOWN if is_captured else state.state_of(call.generator)
 
     def _after(
         self, call: Call, operands: Operands, result: Any, seen: tuple[Place, list[str], int | None]
