@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from identity.audit import document
+from identity.audit import compare, document
 from identity.audit.comparison import runs
 from identity.records import replace
 from identity.trace.divergence.causes.reasons import Runs
@@ -193,7 +193,7 @@ def test_the_cause_is_joined_with_what_the_reports_show(cwd):
         return replace(report, runtime=replace(report.runtime, libraries=(library,), host=host))
 
     report = document.read(cwd / "same.json")
-    found = Runs(("a", "b"), runs.differences(on_machine("0"), on_machine("1")))
+    found = Runs(("a", "b"), runs.differences(compare(on_machine("0"), on_machine("1"))))
     product = Operation("aten.mm", Source.DISPATCHER, Place(), "", ["gemm"], None, [], {})
     assert found.behind(product) == "libcublasLt differs"
     assert found.behind(product._replace(name="aten.sum")) == ""

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,7 +42,10 @@ class Result(NamedTuple):
 def of_reports(saved: Sequence[Saved]) -> Result:
     """Each trace is compared with the first, and the earliest divergence is given."""
     first, *others = [each for each in saved if each.report.trace] or saved[:1]
-    outcomes = [(other, _of_traces([first], [other], (first.name, other.name))) for other in others]
+    outcomes = []
+    for other in others:
+        changes = compare(first.report, other.report)
+        outcomes.append((other, _of_traces([first], [other], (first.name, other.name), changes)))
     outcome = None
     if outcomes:
         other, outcome = min(outcomes, key=lambda pair: (pair[1].is_same, pair[1].agreed))
@@ -58,15 +62,17 @@ def of_jobs(first: Path, second: Path) -> Result:
         odd = [(ours | theirs)[key].name for key in ours.keys() ^ theirs.keys()]
         raise InputError(f"the other folder has no report to match {some(sorted(odd))}")
     untraced = [each.name for each in (*ours.values(), *theirs.values()) if not each.report.trace]
+    changes = {key: compare(ours[key].report, theirs[key].report) for key in ours}
     outcome = None
     if not untraced:
-        outcome = _of_traces([*ours.values()], [*theirs.values()], (str(first), str(second)))
-    pairs = {key: (ours[key], theirs[key]) for key in ours}
+        names = str(first), str(second)
+        outcome = _of_traces(ours.values(), theirs.values(), names, chain(*changes.values()))
     rank = outcome.divergence.rank if outcome and outcome.divergence else None
     # The reports that are shown are the first two that differ, or those of the rank at fault.
-    order = sorted(pairs, key=lambda key: key != rank)
-    shown = next((key for key in order if _matter(*(s.report for s in pairs[key]))), order[0])
-    return _result(pairs[shown], outcome, untraced if len(untraced) < 2 * len(ours) else [])
+    order = sorted(ours, key=lambda key: key != rank)
+    shown = next((key for key in order if any(each.matters for each in changes[key])), order[0])
+    pair = ours[shown], theirs[shown]
+    return _result(pair, outcome, untraced if len(untraced) < 2 * len(ours) else [])
 
 
 def in_folder(path: Path) -> dict[int | str, Saved]:
@@ -97,24 +103,24 @@ def traces_of(job: Iterable[Saved]) -> dict[int | str, Trace]:
     return found
 
 
-def differences(first: Report, second: Report) -> list[Difference]:
+def differences(changes: Iterable[Change]) -> list[Difference]:
     """What only one run has loaded may only show how far that run had got."""
-    changes = (change for change in _matter(first, second) if not change.unknown)
+    known = (change for change in changes if change.matters and not change.unknown)
     return [
         Difference(change.area, change.subject)
-        for change in changes
+        for change in known
         if change.area == "variable" or "absent" not in (change.before, change.after)
     ]
 
 
-def _matter(first: Report, second: Report) -> list[Change]:
-    return [change for change in compare(first, second) if change.matters]
-
-
-def _of_traces(ours: Sequence[Saved], theirs: Sequence[Saved], names: tuple[str, str]) -> Outcome:
-    found = [d for a, b in zip(ours, theirs, strict=True) for d in differences(a.report, b.report)]
+def _of_traces(
+    ours: Iterable[Saved],
+    theirs: Iterable[Saved],
+    names: tuple[str, str],
+    changes: Iterable[Change],
+) -> Outcome:
     try:
-        return jobs.compare(traces_of(ours), traces_of(theirs), names, found)
+        return jobs.compare(traces_of(ours), traces_of(theirs), names, differences(changes))
     except _Missing as error:  # The reports can still be compared.
         return Outcome(False, 0, None, f"The results cannot be compared: {error}.")
 

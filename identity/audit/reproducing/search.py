@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from identity.audit.comparison import runs
+from identity.audit.comparison.reports import compare
 from identity.audit.comparison.runs import Saved
 from identity.audit.reproducing.attempt import Attempt
 from identity.errors import InputError
@@ -77,7 +78,7 @@ class Search:
                 ):
                     break
             report = run.report() if outcome.divergence else None
-        found = runs.differences(job[0].report, report) if report else []
+        found = runs.differences(compare(job[0].report, report)) if report else []
         outcome = self._judged(jobs.compare(theirs, run.traces(), names, found))
         if not (outcome.divergence and outcome.divergence.tensors):
             return outcome
