@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,15 +62,15 @@ def of_jobs(first: Path, second: Path) -> Result:
         odd = [(ours | theirs)[key].name for key in ours.keys() ^ theirs.keys()]
         raise InputError(f"the other folder has no report to match {some(sorted(odd))}")
     untraced = [each.name for each in (*ours.values(), *theirs.values()) if not each.report.trace]
-    changes = {key: compare(ours[key].report, theirs[key].report) for key in ours}
+    changes_of = cache(lambda key: compare(ours[key].report, theirs[key].report))
     outcome = None
     if not untraced:
-        names = str(first), str(second)
-        outcome = _of_traces(ours.values(), theirs.values(), names, chain(*changes.values()))
+        changes = [change for key in ours for change in changes_of(key)]
+        outcome = _of_traces(ours.values(), theirs.values(), (str(first), str(second)), changes)
     rank = outcome.divergence.rank if outcome and outcome.divergence else None
     # The reports that are shown are the first two that differ, or those of the rank at fault.
     order = sorted(ours, key=lambda key: key != rank)
-    shown = next((key for key in order if any(each.matters for each in changes[key])), order[0])
+    shown = next((key for key in order if any(each.matters for each in changes_of(key))), order[0])
     pair = ours[shown], theirs[shown]
     return _result(pair, outcome, untraced if len(untraced) < 2 * len(ours) else [])
 
