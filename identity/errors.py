@@ -51,6 +51,10 @@ class CacheMissError(IdentityError):
     """A kernel is not in the cache, and the fail-on-miss setting is on."""
 
 
+class PinError(IdentityError):
+    """The pinned report has no choice that fits a kernel, and the strict setting is on."""
+
+
 class StoreError(IdentityError):
     """The store cannot be used. A compile never raises this: it warns and goes on."""
 

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from identity.artifacts import Kind
 from identity.audit import packing
+from identity.choices import Choice
 from identity.cuda.device import Device, Driver
 from identity.errors import InputError
 from identity.findings import Finding, Severity
@@ -128,6 +129,9 @@ class Live:
     modules: tuple[Module, ...] | None = added(default=None)
     # The values that settings and variables had earlier in the run.
     history: Mapping[str, tuple[str, ...]] | None = added(default=None)
+    choices: tuple[Choice, ...] | None = added(default=None)  # those made by timing
+    # What the integrations could not cache or record.
+    findings: tuple[Finding, ...] = added(default=(), role=incidental)
 
 
 @record("identity.runtime")

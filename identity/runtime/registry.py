@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -16,7 +17,9 @@ from identity.errors import InputError
 
 if TYPE_CHECKING:
     from identity.artifacts import ArtifactIdentity, Code, Kind, Origin
+    from identity.choices import Choice
     from identity.cuda.nodes import Function
+    from identity.findings import Finding
     from identity.toolchain.job import Compiler
 
 
@@ -100,12 +103,16 @@ Handle = int | tuple[int, str]
 # This kernel of ours changes no result, so a process that has it does not differ from one without.
 FINGERPRINT_SOURCE, FINGERPRINT_KERNEL = "identity_fingerprint.cu", "identity_fingerprint"
 
+STARTED_AT = time.time_ns()  # This is when `install` was called, or earlier.
+
 _loaded: dict[Handle, Loaded] = {}
 _served: set[tuple[str, str]] = set()
 # Every load, as its loader, name, tuning, variant, and the SHA-256 of its bytes. No lock guards
 # these, since a signal handler or a forked child could wait for one for ever.
 _loads: dict[tuple[Loader, str, bool, str | None, bytes | None], None] = {}
 _codes: dict[bytes | None, bytes | str | None] = {None: None}  # A digest replaces each cubin.
+_choices: dict[object, Choice] = {}
+_findings: dict[Finding, None] = {}
 _revision = 0
 # Triton's integration sets this.
 find_tools: Callable[[], dict[str, str]] | None = None
@@ -181,8 +188,28 @@ def _digest(cubin: bytes) -> str | None:
         return None
 
 
+def add_choice(choice: Choice) -> None:
+    _choices.setdefault((choice.question, choice.shown), choice)
+    _changed()
+
+
+def choices() -> list[Choice]:
+    """Each distinct choice that a tuner has made, oldest first. Any thread may ask."""
+    return list(_choices.copy().values())
+
+
+def add_finding(finding: Finding) -> None:
+    """Note what an integration could not cache or record, for the report."""
+    _findings[finding] = None
+    _changed()
+
+
+def findings() -> list[Finding]:
+    return list(_findings.copy())
+
+
 def revision() -> int:
-    """A number that grows whenever `kernels` or `loaded` changes."""
+    """A number that grows whenever anything that is noted here changes."""
     return _revision
 
 
