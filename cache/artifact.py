@@ -13,7 +13,7 @@ from identity.cache.envelope import Damaged, Entry
 from identity.cache.keys import CompileKey
 from identity.errors import InputError
 from identity.findings import Finding
-from identity.records import from_json, record, to_json
+from identity.records import added, from_json, record, to_json
 from identity.records.declaration import roles
 from identity.records.framing import frame_value
 from identity.toolchain.job import Compiler
@@ -43,6 +43,8 @@ class Artifact:
     inputs: CompileKey | None = attrs.field(default=None, repr=False)
     roots: tuple[str, ...] = attrs.field(default=(), repr=False)
     toolkit_roots: int | None = attrs.field(default=None, repr=False)  # the last ones of `roots`
+    # For a framework's kernel, in place of `inputs`: the text of each input, by its name.
+    described: Mapping[str, str] | None = attrs.field(default=None, repr=False)
     _builder: "Callable[[Artifact], Artifact] | None" = attrs.field(default=None, repr=False)
 
     @cached_property
@@ -61,7 +63,7 @@ class Artifact:
 
     @property
     def arch(self) -> str | None:
-        return self.inputs.request.arch if self.inputs else None
+        return self.inputs.request.arch if self.inputs else (self.described or {}).get("arch")
 
     @property
     def options(self) -> tuple[str, ...] | None:
@@ -92,6 +94,7 @@ class _Metadata:
     inputs: CompileKey | None
     roots: tuple[str, ...]
     toolkit_roots: int | None = None
+    described: Mapping[str, str] | None = added(default=None)
 
 
 def to_entry(artifact: Artifact) -> Entry:

@@ -8,6 +8,7 @@ from identity.cache.artifact import Artifact
 from identity.cache.local.entries import Files
 from identity.cache.local.store import Store
 from identity.errors import CacheMissError, UncacheableError, warn
+from identity.findings import Finding
 from identity.runtime import registry
 
 _FINDINGS_SHOWN = 5
@@ -44,16 +45,16 @@ def count_findings(store: Store, artifact: Artifact) -> None:
 
 def deliver(artifact: Artifact, strict: bool | None) -> Artifact:
     """Report an artifact's findings and register it. A hit in memory has done both already."""
-    _report_findings(artifact, strict)
+    report_findings(artifact.name, artifact.findings, strict)
     registry.add_served(artifact)
     return artifact
 
 
-def _report_findings(artifact: Artifact, strict: bool | None) -> None:
-    if not artifact.findings:
+def report_findings(name: str, findings: tuple[Finding, ...], strict: bool | None) -> None:
+    if not findings:
         return
-    lines = [f"{finding} {finding.remedy}".rstrip() for finding in artifact.findings]
-    message = "\n  ".join([f"{artifact.name} cannot be cached:", *lines[:_FINDINGS_SHOWN]])
+    lines = [f"{finding} {finding.remedy}".rstrip() for finding in findings]
+    message = "\n  ".join([f"{name} cannot be cached:", *lines[:_FINDINGS_SHOWN]])
     if settings.flag("IDENTITY_STRICT") if strict is None else strict:
-        raise UncacheableError(message, artifact.findings)
+        raise UncacheableError(message, findings)
     warn(message, once=message)

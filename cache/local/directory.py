@@ -16,10 +16,10 @@ _SAFELY = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 
 
 class PrivateDirectory:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, *, check_ancestors: bool = True) -> None:
         """Open or create it. Raises StoreError, with the remedy, if others could write to it."""
         self.path, real = path, Path(os.path.realpath(path))
-        for ancestor in (*Path(path).parents, *real.parents):
+        for ancestor in (*Path(path).parents, *real.parents) if check_ancestors else ():
             _check_ancestor(ancestor)
         # We avoid makedirs, because under umask 0 it would make ancestors that we then refuse.
         for folder in filterfalse(Path.exists, (*reversed(real.parents), real)):

@@ -18,6 +18,7 @@ class EntryType(enum.StrEnum):
     INDEX = "index"  # the keys that were built for a request, or under a name
     WITNESS = "witness"  # file stamps that lead straight to a key
     HASH = "hash"  # the content hash of a big file
+    CHOICE = "choice"  # a tuner's winner, for the other processes of a job
     COUNTERS = "tally"  # Version 1 has this word in its file names.
 
 

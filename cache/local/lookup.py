@@ -102,7 +102,9 @@ def has_name(store: Store, name: str) -> bool:
 
 
 def _index_slots(artifact: Artifact) -> list[str]:
-    subjects = (artifact.inputs.request, artifact.name) if artifact.inputs else ()
+    subjects: list[object] = [artifact.inputs.request] if artifact.inputs else []
+    if artifact.inputs or artifact.described:
+        subjects.append(artifact.name)
     return [slot(EntryType.INDEX, subject) for subject in subjects]
 
 

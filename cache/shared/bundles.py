@@ -44,7 +44,7 @@ def export(
                 and not file.temporary
                 and (artifact := lookup.stored(store, file.key))
                 and any(fnmatchcase(artifact.name, name) for name in names or "*")
-                and (not architectures or artifact.arch in architectures)
+                and (not architectures or _runs_on(artifact, architectures))
             ):
                 yield artifact
 
@@ -62,6 +62,11 @@ def export(
         with contextlib.suppress(OSError):
             temporary.unlink()
     return _summary(table)
+
+
+def _runs_on(artifact: Artifact, architectures: Sequence[str]) -> bool:
+    is_host_code = artifact.described is not None and artifact.arch is None
+    return is_host_code or artifact.arch in architectures
 
 
 def import_(store: Store, path: Path, key_paths: Sequence[str] = ()) -> Summary:
