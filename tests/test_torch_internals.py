@@ -1,4 +1,4 @@
-"""PyTorch's private parts are used in one package, and a change of one is told in plain words."""
+"""PyTorch's private parts are used in two packages, and a change of one is told in plain words."""
 
 import ast
 import ctypes
@@ -16,7 +16,8 @@ from tests.support import REPO, finish, start
 torch = pytest.importorskip("torch")
 
 PARTS = [part for part in vars(torch_internals).values() if hasattr(part, "cache_clear")]
-INTERNALS = set((REPO / "identity/torch_internals").glob("*.py"))
+HOMES = "identity/torch_internals", "identity/integrations/inductor"
+INTERNALS = {path for home in HOMES for path in (REPO / home).glob("*.py")}
 
 
 @pytest.fixture(autouse=True)

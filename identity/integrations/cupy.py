@@ -45,6 +45,8 @@ def attach(cupy: Any, undo: ExitStack) -> None:
     compiler = cupy.cuda.compiler
     if cupy.cuda.runtime.is_hip:
         raise Unrecognised("it is built for ROCm")
+    if not hasattr(compiler, "_kernel_cache_backend"):
+        raise Unrecognised("CuPy 14.1 or later is needed")
     replace(undo, compiler, "_kernel_cache_backend", _NO_CACHE)
     wrap(undo, compiler, "_compile_module_with_cache", _compile_module, "source", "options")
     wrap(undo, compiler._NVRTCProgram, "compile", _compile, "self", "options", "log_stream")

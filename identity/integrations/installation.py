@@ -4,9 +4,11 @@ An integration is a function that is given a framework's module, once the progra
 and a stack on which it leaves the undoing of whatever it changes.
 """
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache, partial
+from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -15,14 +17,34 @@ from identity.integrations.imports import ImportHook
 from identity.patching import replace
 from identity.policies import history
 from identity.runtime import imported, registry, variables
-from identity.torch_internals import INDUCTOR_GRAPHS, INDUCTOR_LAUNCHER
+from identity.torch_internals import INDUCTOR, INDUCTOR_GRAPHS, INDUCTOR_LAUNCHER
 
 if TYPE_CHECKING:
     from identity.artifacts import Code
+    from identity.choices import Choice
     from identity.graph.guard.guard import OnStale
 
 
-_FRAMEWORKS = ("cupy", "jax", "numba.cuda", "torch", INDUCTOR_GRAPHS, INDUCTOR_LAUNCHER, "triton")
+# For each module of a framework, its integrations in this package. They are attached in order, up
+# to the first that fails. Each is imported only then, since many of them import their framework.
+_INTEGRATIONS = {
+    "cupy": ["cupy.attach"],
+    "jax": ["settings.attach_jax"],
+    "numba.cuda": ["numba.attach"],
+    "torch": ["installation._attach_torch"],
+    "triton": [f"triton.{part}.attach" for part in ("loads", "store", "launchers", "tuning")],
+    INDUCTOR_GRAPHS: ["inductor.loads.attach_graphs"],
+    INDUCTOR_LAUNCHER: ["inductor.loads.attach_launcher"],
+    f"{INDUCTOR}.async_compile": ["installation._attach_workers"],
+    f"{INDUCTOR}.codecache": ["inductor.graph_cache.attach"],
+    f"{INDUCTOR}.fx_passes.pad_mm": ["inductor.timings.attach_padding"],
+    f"{INDUCTOR}.runtime.benchmarking": ["inductor.timings.attach_benchmarks"],
+    f"{INDUCTOR}.runtime.triton_heuristics": ["inductor.kernels.attach"],
+    f"{INDUCTOR}.scheduler": ["inductor.templates.attach_fusion"],
+    f"{INDUCTOR}.select_algorithm": ["inductor.templates.attach_selection"],
+}
+
+_STRICT = "IDENTITY_STRICT"
 
 options: dict[str, Any] = {}  # for the captures to come
 _undo = ExitStack()
@@ -32,12 +54,7 @@ _installed = False
 def install(
     *, watch: object = None, on_stale: "OnStale | None" = None, policies: bool | None = None
 ) -> None:
-    """Guard PyTorch's CUDA graphs, note what code runs, and compile CuPy's through the cache.
-
-    It imports no framework: each is covered now, or when the program imports it. The keywords are
-    those of `capture`, and hold for every graph that is captured from now on. A later call changes
-    only those that it gives. Raises InputError, and changes nothing, if one cannot be used.
-    """
+    """`identity.install`, less the keywords that need the audit."""
     global _installed
     keywords: dict[str, Any] = {"watch": watch, "on_stale": on_stale, "policies": policies}
     if given := {name: value for name, value in keywords.items() if value is not None}:
@@ -49,7 +66,7 @@ def install(
     if not _installed:
         _installed = True
         history.start(_undo)
-        imports = ImportHook(dict.fromkeys(_FRAMEWORKS, _attach))
+        imports = ImportHook(dict.fromkeys(_INTEGRATIONS, _attach))
         _undo.callback(imports.stop)
         imports.start()
         _attach_libraries()
@@ -65,14 +82,38 @@ def uninstall() -> None:
     _installed = False
 
 
+def pin(name: str, read: "Callable[[], Sequence[Choice]]") -> None:
+    """Make the choices of this report again, until `uninstall`. It is read when first needed."""
+    from identity.cache.choices import pin
+
+    pin.start(_undo, name, read)
+
+
+def be_strict() -> None:
+    """The setting goes into the environment, so that the processes that this one starts have it."""
+    before = os.environ.get(_STRICT)
+    os.environ[_STRICT] = "1"
+    if before is None:
+        _undo.callback(os.environ.pop, _STRICT, None)
+    else:
+        _undo.callback(os.environ.update, {_STRICT: before})
+
+
 def _attach(module: ModuleType) -> None:
     try:
-        with ExitStack() as undo:
-            _integration(module.__name__)(module, undo)
-            _undo.push(undo.pop_all())
+        for integration in _INTEGRATIONS[module.__name__]:
+            home, _, name = integration.rpartition(".")
+            with ExitStack() as undo:
+                getattr(import_module(f"{__package__}.{home}"), name)(module, undo)
+                _undo.push(undo.pop_all())
     except Exception as error:  # The program's own import must go on, whatever this version is.
+        from identity.findings import Finding
+
         version = getattr(__import__(module.__name__), "__version__", "of this version")
-        warn(f"{module.__name__} {version} is not recognised, and is left alone: {error}")
+        message = f"{module.__name__} {version} is not recognised, and is left alone: {error}"
+        remedy = "Upgrade kernel-identity. Until then, this report may lack kernels and choices."
+        registry.add_finding(Finding("framework-unrecognised", message, remedy=remedy))
+        warn(message)
 
 
 def _attach_libraries() -> None:
@@ -96,26 +137,7 @@ def _attach_torch(module: ModuleType, undo: ExitStack) -> None:
     settings.attach_torch(module, undo)
 
 
-def _integration(name: str) -> Callable[[ModuleType, ExitStack], None]:
-    """Each is imported only now, since some of them import their framework."""
-    if name == "cupy":
-        from identity.integrations import cupy
+def _attach_workers(module: ModuleType, undo: ExitStack) -> None:
+    from identity.integrations.inductor import workers
 
-        return cupy.attach
-    if name == "numba.cuda":
-        from identity.integrations import numba
-
-        return numba.attach
-    if name == "jax":
-        from identity.integrations import settings
-
-        return settings.attach_jax
-    if name == "torch":
-        return _attach_torch
-    if name == "triton":
-        from identity.integrations import triton
-
-        return triton.attach
-    from identity.integrations import inductor
-
-    return inductor.attach_graphs if name == INDUCTOR_GRAPHS else inductor.attach_launcher
+    workers.attach(install, module, undo)

@@ -1,6 +1,7 @@
-"""What the hooks on the frameworks' loads have in common."""
+"""What the hooks on the frameworks' loads and tuners have in common."""
 
 import hashlib
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -24,3 +25,10 @@ def harmlessly(framework: str) -> Iterator[None]:
 def variant_of(*specialisation: object) -> str:
     """A value whose repr holds an address makes the variant unique, which is the safe side."""
     return hashlib.sha256(ascii(specialisation).encode()).hexdigest()
+
+
+def drain() -> None:
+    """Wait for PyTorch's work on the GPU. During a capture nothing can be timed, or waited for."""
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
+        torch.cuda.synchronize()

@@ -19,6 +19,7 @@ from identity.patching import replace, wrap
 from identity.torch_internals.parts import part, require, unrecognised
 from identity.words import peek
 
+INDUCTOR = "torch._inductor"
 INDUCTOR_GRAPHS = "torch._inductor.cudagraph_trees"
 INDUCTOR_LAUNCHER = "torch._inductor.runtime.static_triton_launcher"
 COMPILER_PACKAGES = ("torch._dynamo", "torch._inductor", "torch.utils.cpp_extension")
@@ -354,6 +355,11 @@ def is_compiling() -> bool:
     while frame and not str(frame.f_globals.get("__name__")).startswith(_COMPILERS):
         frame = frame.f_back
     return frame is not None
+
+
+def is_compiling_graph() -> bool:
+    """Whether this thread is inside Inductor's compile of one graph."""
+    return hasattr(sys.modules["torch._inductor.virtualized"].V.graph, "orig_gm")
 
 
 def hook_setters(torch: Any, undo: ExitStack, arounds: Mapping[str, Callable[..., Any]]) -> None:

@@ -14,7 +14,9 @@ from identity import torch_internals
 from identity.cuda import images
 from identity.cuda.cubins import digest_of
 from identity.cuda.nodes import Function
-from identity.integrations import cupy, cupy_uncached, inductor, numba, triton
+from identity.integrations import cupy, cupy_uncached, numba
+from identity.integrations.inductor import loads as inductor
+from identity.integrations.triton import loads as triton
 from identity.runtime import registry
 from tests.support import REPO, build, write
 

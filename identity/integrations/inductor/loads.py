@@ -1,11 +1,15 @@
 """torch.compile: a code identity for its kernels, and no alarm for what it checks itself."""
 
+import os
+import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 from identity import torch_internals
 from identity.integrations.loads import harmlessly
-from identity.integrations.triton import register
+from identity.integrations.triton.loads import register
+from identity.patching import wrap
 from identity.runtime import registry
 from identity.runtime.registry import Loader
 
@@ -14,6 +18,23 @@ def attach_launcher(launcher: Any, undo: ExitStack) -> None:
     """The static launcher loads Triton's cubins without calling Triton's hooks."""
     undo.callback(registry.forget, Loader.INDUCTOR)
     torch_internals.hook_inductor_loads(launcher, undo, _register)
+    wrap(undo, launcher.StaticallyLaunchedTritonKernel, "load_kernel", _check_file, "self")
+
+
+def _check_file(original: Callable[..., None], kernel: Any, *rest: Any, **keywords: Any) -> None:
+    """The kernel still has the bytes that the store gave, but the driver is given a path."""
+    cubin, path = getattr(kernel, "cubin_raw", None), getattr(kernel, "cubin_path", None)
+    if cubin and path and is_triton_ours():
+        from identity.integrations.triton import files
+
+        (kernel.cubin_path,) = files.place(kernel.hash, {os.path.basename(path): cubin}).values()
+    original(kernel, *rest, **keywords)
+
+
+def is_triton_ours() -> bool:
+    """Whether Triton is installed, and compiles for CUDA through our store."""
+    store = sys.modules.get("identity.integrations.triton.store")
+    return bool(store and store.is_attached and not sys.modules["torch"].version.hip)
 
 
 def _register(function: int, symbol: str, path: str) -> None:
