@@ -17,6 +17,7 @@ from identity.errors import (
     IdentityError,
     IdentityWarning,
     InputError,
+    PinError,
     PolicyError,
     StaleGraphError,
     ToolchainError,
@@ -30,7 +31,8 @@ if TYPE_CHECKING:
     from identity.artifacts import ArtifactSet
     from identity.audit.ranks.agree import agree
     from identity.cache import Artifact, compile
-    from identity.integrations import install, uninstall
+    from identity.installing import install
+    from identity.integrations import uninstall
     from identity.records import record
 
 __all__ = [
@@ -44,6 +46,7 @@ __all__ = [
     "IdentityError",
     "IdentityWarning",
     "InputError",
+    "PinError",
     "PolicyError",
     "StaleGraphError",
     "ToolchainError",
@@ -71,7 +74,7 @@ __getattr__, __dir__ = lazy.exports(
         "ArtifactSet": "artifacts",
         "agree": "audit.ranks.agree",
         "compile": "cache",
-        "install": "integrations",
+        "install": "installing",
         "record": "records",
         "uninstall": "integrations",
     },

@@ -40,6 +40,8 @@ def _facts(process: Worker) -> dict[object, object]:
         contents["module", module.name].append(module.sha256 or "")
     for tool in live.tools or ():
         contents["tool", tool.name].append(tool.sha256 or "")
+    for choice in live.choices or ():
+        contents["choice", choice.question].append(choice.shown)
     facts: dict[object, object] = {
         "role": process.role,
         "variables": runtime.environment,
@@ -70,6 +72,8 @@ def _union(first: Runtime, second: Runtime) -> Runtime:
             tools=_by_name(a.tools, b.tools),
             modules=_by_name(a.modules, b.modules),
             history=_all_values(a.history or {}, b.history or {}),
+            choices=inside.distinct_choices((*(a.choices or ()), *(b.choices or ()))),
+            findings=tuple(dict.fromkeys((*a.findings, *b.findings))),
         )
     )
     libraries = _by_name(first.libraries, second.libraries)

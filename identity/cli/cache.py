@@ -1,19 +1,23 @@
 """`identity cache`"""
 
+import re
 from pathlib import Path
 from typing import Any
 
 import click
 
 from identity import settings, toolchain
+from identity.cache import Artifact, described
 from identity.cache.compiling.arguments import make_job
 from identity.cache.compiling.explain import explain
 from identity.cache.keys import Request
 from identity.cache.local import maintenance
 from identity.cache.local import store as stores
 from identity.cache.local.eviction import Removal
+from identity.cache.local.store import Store
 from identity.cli import flags, fleet
 from identity.cli.terminal import amount, print_json, print_table, say, size
+from identity.errors import InputError
 from identity.headers.manifest import Reader
 from identity.records import to_json
 
@@ -68,9 +72,14 @@ def list_entries(as_json: bool) -> None:
 @flags.build
 @flags.as_json
 def explain_source(source: Path, build: dict[str, Any], as_json: bool) -> None:
-    """Say whether SOURCE would hit, and if not, what changed. Compiles nothing."""
+    """Say whether SOURCE would hit, and if not, what changed. Compiles nothing.
+
+    For the name of a Triton kernel, or a Python file of them, say why each was last compiled.
+    """
     store = stores.current()
     store.require()
+    if builds := _of_triton(store, source):
+        return _explain_builds(store, builds, as_json)
     tools = toolchain.select(build.pop("compiler"), store.hashes)
     job = make_job(tools, source, name=None, headers=None, **build)
     answer = explain(store, Request.of(job, tools.compiler, {}), job)
@@ -82,6 +91,29 @@ def explain_source(source: Path, build: dict[str, Any], as_json: bool) -> None:
     nearest = f" Compared with {answer.nearest:.12}:" if answer.nearest else ""
     lines = (*answer.reasons, *(f"cannot be cached: {finding}" for finding in findings))
     return say("\n  ".join((f"{source} misses.{nearest}", *lines)))
+
+
+def _of_triton(store: Store, source: Path) -> list[Artifact]:
+    if source.suffix != ".py":
+        return [] if source.is_file() else [*filter(None, [described.latest(store, str(source))])]
+    try:
+        names = re.findall(r"^\s*def (\w+)", source.read_text(errors="replace"), re.MULTILINE)
+    except OSError as error:
+        raise InputError(f"{source} cannot be read: {error.strerror}") from None
+    if builds := [*filter(None, (described.latest(store, name) for name in dict.fromkeys(names)))]:
+        return builds
+    raise InputError(f"the cache has no Triton kernel of {source}; run it under identity.install()")
+
+
+def _explain_builds(store: Store, builds: list[Artifact], as_json: bool) -> None:
+    reasons = [described.reasons(store, b.name, b.described or {}, str(b.key)) for b in builds]
+    pairs = list(zip(builds, reasons, strict=True))
+    if as_json:
+        kernels = [{"name": build.name, "key": build.key, "reasons": why} for build, why in pairs]
+        return print_json({"kernels": kernels})
+    for build, why in pairs:
+        say("\n  ".join([f"{build.name} was last compiled as {build.key:.12}, because:", *why]))
+    return None
 
 
 @command.command("verify")

@@ -13,6 +13,7 @@ from typing import Literal
 
 import click
 
+from identity.audit import document, pinning
 from identity.audit.collect import environment
 from identity.audit.running import monitor
 from identity.audit.running.orders import Orders
@@ -20,10 +21,10 @@ from identity.cli.flags import FILE
 from identity.cli.outputs import check_outputs, check_script
 from identity.errors import InputError
 from identity.policies import rules
-from identity.settings import RANK_VARIABLES
 from identity.trace.plan import Plan, ranges
 
 _DEFAULT = Path("identity-report.json")
+_DEFAULT_IF_PINNED = Path("identity-report-pinned.json")  # A run must not overwrite its own pin.
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
@@ -47,6 +48,15 @@ _DEFAULT = Path("identity-report.json")
     multiple=True,
     help="Trace, and record each operation of these steps too, such as 7 or 0,5-9.",
 )
+@click.option(
+    "--pin",
+    metavar="REPORT",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Make this report's tuning choices again, without timing.",
+)
+@click.option(
+    "--strict", is_flag=True, help="Fail on a choice not pinned or a kernel not cacheable."
+)
 @click.option("--plan", "given_plan", hidden=True)  # `reproduce` asks for more than users can.
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as with python -m.")
 @click.argument("script")
@@ -57,6 +67,8 @@ def command(
     rules_file: Path | None,
     trace: bool,
     trace_ops: tuple[str, ...],
+    pin: Path | None,
+    strict: bool,
     given_plan: str | None,
     is_module: bool,
     script: str,
@@ -64,8 +76,13 @@ def command(
 ) -> None:
     """Run SCRIPT under identity.install(), and keep an audit report of it and its workers."""
     check_script(script, is_module)
-    report = _of_this_rank(output or _DEFAULT)
-    check_outputs([report], [script, *args, rules_file])
+    report = pinning.of_this_rank(output or _DEFAULT)
+    if pin:
+        pinned = document.contents(pin := pinning.find(pin))
+        pinning.choices(document.from_bytes(pinned, pin), pin)
+        if output is None and report.exists() and report.samefile(pin):
+            report = pinning.of_this_rank(_DEFAULT_IF_PINNED)
+    check_outputs([report], [script, *args, rules_file, pin])
     python = [sys.executable, *_python_options(), "-m" if is_module else "--"]
     patterns = rules.read(rules_file).variables if rules_file else environment.site_patterns()
     plan = _plan(report, trace_ops) if trace or trace_ops else None
@@ -75,25 +92,27 @@ def command(
     if outer := sys.modules.get("identity.audit.running.recorder"):  # This is in another job.
         outer.stop()
     orders = Orders(os.getpid(), str(report.absolute()), output is None, on_stale, patterns)
-    orders = orders._replace(folder=monitor.start(orders), trace=plan)
+    orders = orders._replace(folder=monitor.start(orders), trace=plan, strict=strict)
+    if pin:
+        orders = orders._replace(pin=(str(pin), _kept(pin, pinned, orders.folder)))
     os.execve(sys.executable, [*python, script, *args], orders.added_to(os.environ))
 
 
+def _kept(pin: Path, contents: bytes, folder: str | None) -> str:
+    """A copy in the job's folder, since workers read it later, when the file may have changed."""
+    if not folder:
+        return str(pin.absolute())
+    (copy := Path(folder, "pin")).write_bytes(contents)
+    return str(copy)
+
+
 def _plan(report: Path, steps: Sequence[str]) -> Plan:
-    from identity.audit.document import is_replaceable
     from identity.trace import folder
 
     operations = [each for text in steps for each in ranges(text)]
-    if not is_replaceable(report):
+    if not document.is_replaceable(report):
         raise InputError(f"a trace is kept beside its report, so {report} must be a plain file")
     return folder.begin(report, operations)
-
-
-def _of_this_rank(path: Path) -> Path:
-    for rank, size in RANK_VARIABLES.items():
-        if os.environ.get(rank, "").isdecimal() and os.environ.get(size) not in (None, "1"):
-            return path.with_name(f"{path.stem}.rank{os.environ[rank]}{path.suffix}")
-    return path
 
 
 def _python_options() -> list[str]:

@@ -35,7 +35,7 @@ COMMANDS = {
     "verify": "<signed>! <binaries>... --key=! --json",
 }
 # A release may add a flag, but never change or remove one.
-ADDED = {"run": {"--rules=", "--trace", "--trace-ops=...", "--plan="}}
+ADDED = {"run": {"--rules=", "--trace", "--trace-ops=...", "--pin=", "--strict", "--plan="}}
 
 
 def spellings(parameter):

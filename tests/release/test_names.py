@@ -15,7 +15,7 @@ RELEASED = {
     "identity": {
         **dict.fromkeys(["audit", "cache", "graph", "policies", "trace", "verify", "__version__"]),
         **dict.fromkeys(["Artifact", "IdentityError", "IdentityWarning", "PolicyError"]),
-        **dict.fromkeys(["CacheMissError", "CaptureError", "VerificationError"]),
+        **dict.fromkeys(["CacheMissError", "CaptureError", "PinError", "VerificationError"]),
         **dict.fromkeys(["DriverError", "InputError", "ToolchainError"]),
         "ArtifactSet": "members",
         "ArtifactSet.of": "members",
@@ -26,7 +26,7 @@ RELEASED = {
         "agree": "values= *launches= *ignore= *group=",
         "compile": "source name= arch= kind= include_dirs= options= headers= names= compiler= "
         "revisions= *cache= *strict=",
-        "install": "*watch= *on_stale= *policies=",
+        "install": "*watch= *on_stale= *policies= *pin= *strict=",
         "record": "domain",
         "uninstall": "",
     },

@@ -10,7 +10,7 @@ import pytest
 
 from identity import audit, signing
 from identity.artifacts import ArtifactIdentity, Origin
-from identity.cache import envelope, get_or_build
+from identity.cache import described, envelope, get_or_build
 from identity.cache.artifact import from_entry, to_entry
 from identity.cuda.cubins import identity_of
 from identity.graph import LaunchSet
@@ -52,6 +52,23 @@ def test_a_report_of_version_2():
     assert report.digest == "f64c554201f9d59fd2e459ee46558a2c5656e32965c16111dad3102db53ac325"
     audit.write(report, "again.json")
     assert Path("again.json").read_bytes() == path.read_bytes()
+
+
+def test_a_report_with_choices():
+    report = audit.read(path := FIXTURES / "reports-v2/choices.json")
+    assert report.digest == "f3d6801d8b22722c08cedfd1a0eb7514e7fe514c6daa26a79b9b298e39cc8990"
+    audit.write(report, "again.json")
+    assert Path("again.json").read_bytes() == path.read_bytes()
+
+
+def test_an_entry_with_described_inputs():
+    key = FIXTURES / "keys-v1/rfc8032.key.pub"
+    run("cache", "import", FIXTURES / "described-v2.bundle", "--trust", key, "--json")
+    inputs = {"arch": "sm_90", "gather reads cfg.SCALE": "2.0"}
+    outputs = described.get_or_build("gather", inputs, pytest.fail, pytest.fail)
+    assert (
+        outputs["gather.cubin"] == (FIXTURES / "cubins/triton-3.6-sm_90-alice.cubin").read_bytes()
+    )
 
 
 def test_a_signed_report():

@@ -22,15 +22,15 @@ from identity.text import abridged, count
 # Every code that a report can hold, so that a misspelt one in the rules is noticed.
 CODES = frozenset(
     """
-    analyser-failed analysis-limit artifact-mismatch changed-during-compile compile-failed
-    compiled-in-process compiler-mismatch compiler-missing compiler-newer-than-driver
-    compiler-probe drift drift-unknown driver-mismatch driver-stub headers-mismatch
-    ledger-unreadable library-deleted library-duplicated library-mismatch library-modified
-    library-replaced library-shadowed library-split library-unreadable manifest-incomplete
-    missing-header not-reproducible policy-unknown rebuild-failed rule-broken rule-unchecked
-    run-unfinished stale-replay store-unsafe store-unwritable target-assumed unbounded-source
-    unknown-compiler unknown-directory unknown-input unreadable-header untracked-option
-    varying-setting volatile-macro worker-unseen
+    analyser-failed analysis-limit artifact-mismatch changed-during-compile choice-unreadable
+    compile-failed compiled-in-process compiler-mismatch compiler-missing compiler-newer-than-driver
+    compiler-probe drift drift-unknown driver-mismatch driver-stub framework-unrecognised
+    headers-mismatch ledger-unreadable library-deleted library-duplicated library-mismatch
+    library-modified library-replaced library-shadowed library-split library-unreadable
+    manifest-incomplete missing-header not-reproducible policy-unknown rebuild-failed rule-broken
+    rule-unchecked run-unfinished stale-replay store-unsafe store-unwritable target-assumed
+    triton-unbounded unbounded-source unknown-compiler unknown-directory unknown-input
+    unreadable-header untracked-option varying-setting volatile-macro worker-unseen
     """.split()  # noqa: SIM905
 )
 _DRIFT_SHOWN = 20

@@ -16,8 +16,9 @@ from identity.toolchain.releases import release
 _LOW_SPACE = 64 << 20
 
 _TIMES_KERNELS = "picks kernels by timing them, so two runs can pick differently"
+_UNREADABLE = f"{_TIMES_KERNELS}, and its choices can be neither recorded nor pinned"
 _VARYING_VARIABLES = {
-    "PYTORCH_TUNABLEOP_ENABLED": _TIMES_KERNELS,
+    "PYTORCH_TUNABLEOP_ENABLED": _UNREADABLE,
     "TORCHINDUCTOR_MAX_AUTOTUNE": _TIMES_KERNELS,
     "TORCHINDUCTOR_MAX_AUTOTUNE_GEMM": _TIMES_KERNELS,
     "TORCHINDUCTOR_MAX_AUTOTUNE_POINTWISE": _TIMES_KERNELS,
@@ -35,6 +36,7 @@ def check(report: Report) -> Iterator[Finding]:
         yield from _compilers(report, runtime)
         yield from _settings(runtime)
         yield from _stale_replays(runtime)
+        yield from runtime.live.findings if runtime.live else ()
     if report.store:
         yield from _store(report.store)
     if report.ledger and (problem := report.ledger.problem):
@@ -91,7 +93,8 @@ def _compilers(report: Report, runtime: Runtime) -> Iterator[Finding]:
 def _settings(runtime: Runtime) -> Iterator[Finding]:
     for name, effect in _VARYING_VARIABLES.items():
         if runtime.environment.get(name) == "1":
-            yield Finding("varying-setting", f"{name}=1 {effect}", remedy=f"Set {name}=0.")
+            pin = ", or give a report to identity run --pin" if effect == _TIMES_KERNELS else ""
+            yield Finding("varying-setting", f"{name}=1 {effect}", remedy=f"Set {name}=0{pin}.")
     for policy in runtime.live.policies if runtime.live else ():
         if policy.problem:
             yield Finding(
@@ -100,12 +103,13 @@ def _settings(runtime: Runtime) -> Iterator[Finding]:
                 remedy="Until it is known, no two runs can be called the same.",
             )
         if policy.name == TORCH:
-            yield from _torch_settings(policy.settings)
+            yield from _torch_settings(policy.settings, runtime.live and runtime.live.history)
 
 
-def _torch_settings(fields: Mapping[str, Any]) -> Iterator[Finding]:
-    if fields.get("cudnn") and fields.get("cudnn_benchmark"):
-        message = f"torch.backends.cudnn.benchmark {_TIMES_KERNELS}"
+def _torch_settings(fields: Mapping[str, Any], history: Any) -> Iterator[Finding]:
+    was_on = "True" in (history or {}).get("torch cudnn_benchmark", ())
+    if fields.get("cudnn") and (fields.get("cudnn_benchmark") or was_on):
+        message = f"torch.backends.cudnn.benchmark {_UNREADABLE}"
         yield Finding("varying-setting", message, remedy="Set it to False.")
     if not fields.get("deterministic"):
         yield Finding(

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from identity.audit.collect import environment
 from identity.audit.model import Graph, Kernel, Live, Module, Source, StaleReplays
+from identity.choices import Choice
 from identity.graph import captured
 from identity.libraries import Binary
 from identity.policies import LivePolicy, frameworks, history
@@ -36,7 +37,8 @@ def live(
         return Live(*always)
     modules = sorted((Module(*file) for file in files), key=lambda module: module.name)
     tools = (Binary(name, None, path=path) for name, path in sorted(registry.tools().items()))
-    return Live(*always, _kernels(), tuple(tools), tuple(modules), _history(patterns))
+    noted = distinct_choices(registry.choices()), tuple(registry.findings())
+    return Live(*always, _kernels(), tuple(tools), tuple(modules), _history(patterns), *noted)
 
 
 def compilers() -> tuple[Compiler, ...]:
@@ -83,6 +85,11 @@ def distinct_kernels(kernels: Iterable[Kernel]) -> tuple[Kernel, ...]:
     """Each once and in order. One that the program has also loaded itself is not just tuned."""
     tuned_first = sorted(kernels, key=lambda kernel: not kernel.tuned)
     found = {(kernel.loader, kernel.name, kernel.code or ""): kernel for kernel in tuned_first}
+    return tuple(found[place] for place in sorted(found))
+
+
+def distinct_choices(choices: Iterable[Choice]) -> tuple[Choice, ...]:
+    found = {(choice.question, choice.shown): choice for choice in choices}
     return tuple(found[place] for place in sorted(found))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
-from identity.audit.comparison import code, scope
+from identity.audit.comparison import choices, code, scope
 from identity.audit.comparison.changes import Change, spell
 from identity.audit.model import Graph, Live, Report, Runtime, Worker
 from identity.records import Difference, diff, replace
@@ -29,6 +29,7 @@ _AREAS = {
     "host": "host",
     "live": "process",
     "workers": "worker",
+    "choices": "choice",
     "graphs": "graph",
     "kernels": "kernel",
     "placement": "variable",
@@ -205,6 +206,7 @@ def _only_in(names: list[str], others: list[str]) -> str:
 def _of_live(a: Live | None, b: Live | None) -> Iterator[Change]:
     if a and b:
         yield from code.changes(a, b)
+        yield from choices.changes(a.choices or (), b.choices or ())
         for number, pair in enumerate(zip_longest(a.graphs, b.graphs), 1):
             yield from _of_graphs(f"graph {number}", *pair)
     elif a or b:

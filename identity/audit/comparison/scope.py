@@ -19,11 +19,14 @@ _PARTS = {
     "modules": ("code", "the project's code"),
     "tools": ("compiler", "Triton's tools"),
     "kernels": ("kernel", "kernels compiled by frameworks"),
+    "choices": ("choice", "the choices of Triton's and Inductor's tuners"),
     "stale": ("replay", "stale replays"),
 }
 # These findings say that a report has a gap.
 _GAPS = {
     "run-unfinished": "the last moments of a process that did not end",
+    "choice-unreadable": "choices made by timing that cannot be read",
+    "framework-unrecognised": "what a framework that is not recognised compiled or chose",
     "worker-unseen": "the inside of workers that could not record themselves",
 }
 
@@ -123,7 +126,6 @@ def statement(reports: Sequence[Report], *, with_results: bool = False) -> str:
         *([] if with_results else ["the results themselves", "arguments and data"]),
         *(name for name in covered if name not in done),
         "installed packages outside the GPU stack",
-        "an autotuner's choices",
         "which of a library's kernels ran outside graphs",
         *(gap for code, gap in _GAPS.items() if code in codes),
     ]

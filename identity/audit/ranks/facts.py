@@ -14,6 +14,7 @@ from identity.audit.collect import mapped
 from identity.audit.collect.environment import AFFECT_RESULTS
 from identity.audit.comparison.changes import spell
 from identity.audit.model import Library, Runtime
+from identity.choices import Choice
 from identity.cuda import device
 from identity.errors import InputError, warn
 from identity.graph.launches import LaunchSet, brief
@@ -53,6 +54,7 @@ def of_this_process(launches: Mapping[str, LaunchSet] | bool, ordinal: int | Non
     for policy in policies.live(ordinal):
         yield from flatten(f"policy {policy.name}", _record_of(policy.name, ordinal))
     yield from _of_kernels(registry.kernels())
+    yield from _optional((_title(choice), choice.shown) for choice in registry.choices())
     for name, digests in sorted(registry.served().items()):
         yield f"artifact {name}", fact_of(digests, " and ".join(f"{d:.12}" for d in digests))
     if isinstance(launches, bool):
@@ -114,6 +116,11 @@ def _of_code(runtime: Runtime) -> Iterator[tuple[str, str | None]]:
 def _of_kernels(kernels: Iterable[registry.LoadedKernel]) -> Named:
     """Two ranks have the same kernel only if they have specialised it in the same way."""
     return _optional((f"kernel {k.name} ({k.loader} {k.variant:.12})", k.code) for k in kernels)
+
+
+def _title(choice: Choice) -> str:
+    """Ranks are compared only where their tuners had the same question."""
+    return f"choice {choice.name} ({choice.case}; {choice.tuner} {choice.code:.8} {choice.arch})"
 
 
 def _optional(pairs: Iterable[tuple[str, str | None]]) -> Named:

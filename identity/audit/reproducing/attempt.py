@@ -72,8 +72,9 @@ class Attempt:
             raise InputError(failures[0].removeprefix("identity: "))
 
     def report(self) -> Report | None:
-        if not self.has_ended:
-            return jobs.of_process(self._process.pid)
+        """Of a run that we have stopped, it lacks the last second."""
+        if self._process.returncode is None and (report := jobs.of_process(self._process.pid)):
+            return report
         return document.read(self._path) if self._path.exists() else None
 
 

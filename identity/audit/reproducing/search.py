@@ -9,14 +9,17 @@ from itertools import count as numbers
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from identity.audit import document, pinning
 from identity.audit.comparison import runs
 from identity.audit.comparison.reports import compare
 from identity.audit.comparison.runs import Saved
+from identity.audit.model import Report
 from identity.audit.reproducing.attempt import Attempt
 from identity.errors import InputError
 from identity.records import replace
 from identity.trace import folder
 from identity.trace.divergence import jobs
+from identity.trace.divergence.causes.knowledge import Difference
 from identity.trace.divergence.result import Outcome
 from identity.trace.file import Trace
 from identity.trace.model import End, Step
@@ -44,14 +47,17 @@ class Search:
         self._numbers = numbers(1)
 
     def between_runs(self) -> Outcome:
-        outcome, run = self._find_step()
+        outcome, run, reports = self._find_step()
         if not (outcome.divergence and outcome.divergence.tensors):
             return outcome
+        # Two more runs might happen to tune alike, so each makes the choices of one of those two.
+        tuned = _tuning(reports)
+        pins = reports if tuned else [None, None]
         wanted, listed, level = set[int](), list[str](), _reach(run).level
         for _ in range(_TRIES):
             wanted |= _steps_to_trace(outcome)
-            first, second = (self._with_operations(wanted, level, len(run)) for _ in _NAMES)
-            closer = jobs.compare(first, second, _NAMES)
+            first, second = (self._with_operations(wanted, level, len(run), pin) for pin in pins)
+            closer = jobs.compare(first, second, _NAMES, tuned)
             listed += jobs.nondeterministic(_steps_of(first), _steps_of(second))
             if closer.divergence and closer.agreed in wanted:
                 return closer._replace(nondeterministic=list(dict.fromkeys(listed)))
@@ -84,7 +90,7 @@ class Search:
             return outcome
         # Repeating could change an operation with a state of its own, so it has a run to itself.
         wanted = _steps_to_trace(outcome)
-        again = self._with_operations(wanted, reach.level, len(theirs))
+        again = self._with_operations(wanted, reach.level, len(theirs), report)
         listed = jobs.nondeterministic(_steps_of(again))
         if outcome.agreed in traced:
             closer = jobs.compare(theirs, again, names, found)
@@ -94,15 +100,28 @@ class Search:
         remedy = f"To name the operation, make {name} again with identity run --trace-ops {steps}."
         return _unexplained(outcome, listed, None, remedy)
 
-    def _find_step(self) -> tuple[Outcome, Run]:
-        """Each run is compared with the last as it goes, and then goes further."""
+    def _find_step(self) -> tuple[Outcome, Run, Sequence[Report | None]]:
+        """Each run is compared with the last as it goes, and then goes further.
+
+        If they part, the reports of the two come with the outcome.
+        """
         earlier: Run | None = None
+        attempts: list[Attempt] = []
+
+        def judged(later: Run) -> tuple[Outcome, Run, Sequence[Report | None]]:
+            assert earlier is not None
+            if not self._limited(outcome := jobs.compare(earlier, later, _NAMES)).divergence:
+                return self._judged(outcome), earlier, ()
+            reports = [attempt.report() for attempt in attempts[-2:]]
+            return jobs.compare(earlier, later, _NAMES, _tuning(reports)), earlier, reports
+
         is_whole, budget = False, 0.0
         while True:
             began, deadline = time.monotonic(), None
             with self._start(
                 "comparing its steps" if earlier is not None else "tracing its steps"
             ) as run:
+                attempts.append(run)
                 for _ in run.watch():
                     now, traces = time.monotonic(), run.traces()
                     done = _reach(traces).steps
@@ -110,7 +129,7 @@ class Search:
                     if earlier is not None and _is_settled(
                         self._compare(earlier, traces), traces, earlier
                     ):
-                        return jobs.compare(earlier, traces, _NAMES), earlier
+                        return judged(traces)
                     if self._steps and done >= self._steps:
                         break
                     if done and deadline is None:
@@ -121,12 +140,11 @@ class Search:
                     if deadline and now > deadline and is_ahead and not (is_whole or is_ending):
                         break
             if is_whole:
-                assert earlier is not None
                 if not run.traces():
                     raise InputError(
                         "the second run did no step; did it resume from the first's checkpoint?"
                     )
-                return self._judged(jobs.compare(earlier, run.traces(), _NAMES)), earlier
+                return judged(run.traces())
             if not (earlier := run.traces()):
                 raise InputError(
                     "the script called no module and stepped no optimizer, so it has no step to "
@@ -149,10 +167,12 @@ class Search:
             raise InputError(" ".join([outcome.summary, *outcome.notes]))
         return outcome
 
-    def _with_operations(self, steps: set[int], level: int, processes: int) -> Run:
+    def _with_operations(
+        self, steps: set[int], level: int, processes: int, pin: Report | None
+    ) -> Run:
         last = max(steps)
         plan = {"operations": _ranges(steps), "repeat": True, "level": level, "last": last}
-        with self._start(f"tracing the operations of step {last}", **plan) as run:
+        with self._start(f"tracing the operations of step {last}", pin, **plan) as run:
             for _ in run.watch():
                 done = _reach(traces := run.traces()).steps
                 self._say(f"step {done}", True)
@@ -160,11 +180,22 @@ class Search:
                     break
         return run.traces()
 
-    def _start(self, purpose: str, **options: Any) -> Attempt:
+    def _start(self, purpose: str, pin: Report | None = None, **options: Any) -> Attempt:
         number = next(self._numbers)
         self._say(f"Run {number}: {purpose}", False)
         report = self._scratch / f"run{number}.json"
-        return Attempt(self._command, report, folder.begin(report)._replace(**options))
+        command = self._command
+        if pin and pinning.is_pinnable(pin):
+            document.write(pin, path := self._scratch / f"pin{number}.json")
+            command = ["--pin", str(path), *command]
+        return Attempt(command, report, folder.begin(report)._replace(**options))
+
+
+def _tuning(reports: Sequence[Report | None]) -> list[Difference]:
+    """Two runs of one script were stopped at different points, so nothing else is compared."""
+    first, second = reports
+    changes = compare(first, second) if first and second else ()
+    return [each for each in runs.differences(changes) if each.area == "choice"]
 
 
 def _steps_of(run: Run) -> Iterable[Step]:

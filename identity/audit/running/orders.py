@@ -21,6 +21,8 @@ class Orders(NamedTuple):
     patterns: Sequence[str]  # of the site's own variables
     folder: str | None = None  # None if the job has no monitor
     trace: Plan | None = None
+    pin: Sequence[str] | None = None  # the name of a report, and its path
+    strict: bool = False
 
     def added_to(self, variables: Mapping[str, str]) -> dict[str, str]:
         path = with_startup(variables.get("PYTHONPATH", ""))

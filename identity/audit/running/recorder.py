@@ -27,6 +27,7 @@ from identity.audit.running.orders import Orders
 from identity.audit.running.termination import Termination
 from identity.files import open_aside
 from identity.graph import captured
+from identity.integrations import installation
 from identity.patching import wrap
 from identity.policies import declared, frameworks, history
 from identity.records import replace
@@ -70,6 +71,11 @@ class _Recorder:
             from identity.trace import recording
 
             self._trace = recording.start(self._orders.trace, self._role, _undo)
+        if self._orders.pin:
+            from identity.audit import document, pinning
+
+            name, path = self._orders.pin
+            installation.pin(name, lambda: pinning.choices(document.read(path), name, self._role))
         self._begin()
         # If the script were killed before a first snapshot, an earlier run's report would stay.
         with contextlib.suppress(Exception), self._lock:

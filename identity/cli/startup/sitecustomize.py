@@ -19,10 +19,10 @@ def _install() -> None:
     finally:
         del sys.path[0]
     from identity.audit.running.orders import HELPER, Orders
-    from identity.integrations import install
+    from identity.installing import install
 
     orders = Orders.given()
-    install(on_stale=orders.on_stale)
+    install(on_stale=orders.on_stale, strict=orders.strict)
     if HELPER not in os.environ:
         from identity.audit.running import recorder
 

@@ -141,6 +141,8 @@ def _live(live: Live) -> Iterator[Section]:
     yield Section("Settings earlier in the run", earlier)
     yield Section("Code", [(m.name, short(m.sha256), m.path) for m in live.modules or ()])
     yield Section("Kernels", [(k.loader, short(k.code), brief(k.name)) for k in live.kernels or ()])
+    choices = [(c.tuner, brief(c.name), c.case, c.shown) for c in live.choices or ()]
+    yield Section("Tuning choices", choices, ("tuner", "of", "for", "choice"))
     yield Section(
         "Triton's tools", [(t.name, short(t.sha256), t.path or "") for t in live.tools or ()]
     )

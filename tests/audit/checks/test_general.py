@@ -142,7 +142,13 @@ def test_a_misspelt_code_or_variable_is_named(workdir, text, hint):
 
 
 def test_the_rules_know_every_code_that_a_report_can_hold():
-    folders = ("identity/audit", "identity/headers", "identity/toolchain", "cache")
+    folders = (
+        "identity/audit",
+        "identity/headers",
+        "identity/integrations",
+        "identity/toolchain",
+        "cache",
+    )
     source = "".join(p.read_text() for folder in folders for p in (REPO / folder).rglob("*.py"))
     assert set(re.findall(r'Finding\(\s*"([a-z-]+)"', source)) <= enforcement.CODES
     documented = set(re.findall(r"`([a-z-]+)`", (REPO / "docs/findings.md").read_text()))

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from identity.records import replace
-from identity.trace.divergence.causes import by_operation, by_step
+from identity.text import some
+from identity.trace.divergence.causes import by_operation, by_step, knowledge
 from identity.trace.divergence.causes.reasons import Runs, Why
 from identity.trace.divergence.dataflow import Finding, Search
 from identity.trace.divergence.flow import Flow
@@ -12,13 +13,14 @@ from identity.trace.divergence.steps import Pair, Parting
 from identity.trace.model import End, Kind, Operation, Source, label
 
 _REMEDIES = {
-    Cause.KERNEL: "Use the same libraries and GPU model, and fix any choice made by timing.",
+    Cause.KERNEL: "Use the same libraries and GPU model, and identity run --pin for what is tuned.",
     Cause.SETTING: "Give it the same value in both runs.",
     Cause.INPUT: "Give both runs the same data, in the same order, and the same checkpoint.",
     Cause.RANDOM: "Seed each generator, and give any extra draws a generator of their own.",
     Cause.PROGRAM: "Compare the runs' code and arguments there.",
     Cause.UNSEEN_WRITE: "Look for an extension, a NumPy view or another thread that writes there.",
 }
+_PIN = "Give one run's report to identity run --pin, which makes its tuning choices again."
 
 
 class _Found(NamedTuple):
@@ -34,6 +36,7 @@ def divergence(parting: Parting, runs: Runs) -> tuple[Divergence, bool]:
     if found.why.cause == Cause.RANDOM and parting.generators:
         found = _where_the_state_parted(found, parting, runs)
     step, operation, why = found
+    why = _with_tuning(why, operation, runs)
     kinds = {key.kind for key in parting.results}
     if parting.steps[0].end == End.OPTIMIZER and kinds and kinds <= {Kind.OUTPUT, Kind.NOTE}:
         why = why.adding("This step's gradients and weights agree.")
@@ -49,6 +52,17 @@ def divergence(parting: Parting, runs: Runs) -> tuple[Divergence, bool]:
         answer = replace(answer, operation=operation.name, where=where(operation))
         answer = replace(answer, module=module, file=file, line=line)
     return answer, found.why is by_operation.FROM_A_COLLECTIVE
+
+
+def _with_tuning(why: Why, operation: Operation | None, runs: Runs) -> Why:
+    tuned = some(list(dict.fromkeys(knowledge.tunings(runs.differences, operation))), 3)
+    if not tuned or why is by_operation.FROM_A_COLLECTIVE:
+        return why
+    if why.cause == Cause.KERNEL:
+        return why._replace(remedy=_PIN)
+    if why.cause == Cause.PROGRAM and operation:  # Other templates and fusions are other launches.
+        return Why(Cause.KERNEL, [*why.sentences, f"By the reports, {tuned} differs."], _PIN)
+    return why._replace(remedy=f"{_PIN} {why.remedy}") if why.cause is None else why
 
 
 def _is_traced(pair: Pair) -> bool:

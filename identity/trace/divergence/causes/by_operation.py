@@ -12,6 +12,7 @@ from identity.trace.model import UNKNOWN, Operation, Role, Source
 
 # These change which operations run, and with what arguments, without being one themselves.
 _FROM_OUTSIDE = Cause.INPUT, Cause.RANDOM, Cause.SETTING
+_NO_REPEAT = "On the same inputs it gives different outputs: it is nondeterministic."
 FROM_A_COLLECTIVE = Why(
     None,
     ["This rank's inputs to it are the same, so another rank's differ, or its sums do."],
@@ -80,6 +81,8 @@ def _given_otherwise(a: Operation, b: Operation, by_step: Why, runs: Runs) -> Wh
     ours, theirs = ([tuple(x.strides) for x in each.having(Role.READ)] for each in (a, b))
     layout = [] if ours == theirs else [f"Its inputs' strides are {runs.both(ours, theirs)}."]
     if a.kernels and b.kernels and a.kernels != b.kernels:
+        if False in (repeats(a), repeats(b)):  # The same kernel in both runs would not help.
+            return Why(Cause.NONDETERMINISTIC, [_NO_REPEAT], knowledge.how_to_repeat(a))
         behind = f", and {runs.behind(a)}" if runs.behind(a) else ""
         kernels = _kernels(a.kernels, b.kernels, runs)
         return Why(Cause.KERNEL, [f"Same inputs, another kernel{behind}.", *kernels, *layout])
@@ -101,7 +104,7 @@ def _given_the_same(root: Root, a: Operation, b: Operation, by_step: Why, runs: 
             return Why(Cause.UNSEEN_WRITE, [text], "Initialise that tensor, as with torch.zeros.")
     text = "Same inputs, same kernel, different output: it is nondeterministic."
     if root.finding == Finding.NO_REPEAT:
-        text = "On the same inputs it gives different outputs: it is nondeterministic."
+        text = _NO_REPEAT
     elif a.kernels is None or b.kernels is None:
         text = "Same inputs, different output: it is nondeterministic, unless another kernel ran."
     return Why(Cause.NONDETERMINISTIC, [text], knowledge.how_to_repeat(a))

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from identity.trace.divergence.result import brief
 from identity.trace.model import Operation, Role, Source
 
 _MATMUL = r"mm_?$|mv_?$|matmul|dot$|linear|linalg|attention|_rnn|_tem_"
@@ -90,10 +91,25 @@ def behind_kernels(differences: Iterable[Difference], operation: Operation | Non
             yield from {first} & {"torch", "triton"}
         elif area in ("framework", "variable", "compiler"):
             yield first
+        elif area == "choice":
+            yield from tunings([Difference(area, subject)], operation)
         elif area in ("device", "driver") and not on_cpu:
             yield f"the {area}"
         elif area == "host" and first == "cpu" and (on_cpu or not operation):
             yield "the CPU"
+
+
+def tunings(differences: Iterable[Difference], operation: Operation | None) -> Iterator[str]:
+    """The tuning choices that differ, and that can have changed this operation."""
+    for name in (d.subject.rpartition(") ")[2] for d in differences if d.area == "choice"):
+        # A name of two words, such as "mm padding", is that of a choice that shapes a whole graph.
+        if (
+            operation is None
+            or operation.name == name
+            or (" " in name and operation.source == Source.COMPILED)
+            or (" " in name and re.search(f"{_MATMUL}|{_CONVOLUTION}", operation.name))
+        ):
+            yield f"the tuning of {brief(name)}"
 
 
 def how_to_repeat(operation: Operation) -> str:

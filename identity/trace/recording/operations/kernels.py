@@ -89,9 +89,10 @@ def _hook_triton(
 
 
 def _name_and_constants(kernel: Any) -> tuple[str, set[str]]:
-    while not hasattr(kernel, "params"):
+    while hasattr(kernel, "fn") and not hasattr(kernel, "params"):  # The interpreter's has none.
         kernel = kernel.fn
-    return kernel.__name__, {each.name for each in kernel.params if each.is_constexpr}
+    parameters = getattr(kernel, "params", ())
+    return kernel.__name__, {each.name for each in parameters if each.is_constexpr}
 
 
 def _code(kernel: Any, constants: dict[str, Any], ran: list[Any]) -> str:
