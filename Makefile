@@ -5,7 +5,7 @@ VENV ?= .venv$(if $(filter cu13,$(CUDA)),,-$(CUDA))
 BIN := $(VENV)/bin
 KERNELS := $(wildcard examples/*.cu)
 
-.PHONY: demo test coverage lint bench
+.PHONY: demo test triton coverage lint bench
 
 # The first audit compiles; the second is served from the cache.
 demo: $(VENV)/.installed
@@ -15,6 +15,12 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.installed-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(TESTS)
+
+# Triton compiles without a GPU. TRITON=3.6 takes that release in place of the newest.
+triton: $(VENV)/.installed-test
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/triton$(TRITON) \
+		'triton$(if $(TRITON),==$(TRITON).*)'
+	PYTHONPATH=$(CURDIR)/$(VENV)/triton$(TRITON) $(BIN)/python -m pytest -q tests/integrations/tuning $(TESTS)
 
 # The capture path is the riskiest code, and most machines that run the tests have no GPU.
 coverage: $(VENV)/.installed-test
