@@ -95,7 +95,9 @@ def _settings(runtime: Runtime) -> Iterator[Finding]:
         if runtime.environment.get(name) == "1":
             pin = ", or give a report to identity run --pin" if effect == _TIMES_KERNELS else ""
             yield Finding("varying-setting", f"{name}=1 {effect}", remedy=f"Set {name}=0{pin}.")
-    for policy in runtime.live.policies if runtime.live else ():
+    if not (live := runtime.live):
+        return
+    for policy in live.policies:
         if policy.problem:
             yield Finding(
                 "policy-unknown",
@@ -103,11 +105,13 @@ def _settings(runtime: Runtime) -> Iterator[Finding]:
                 remedy="Until it is known, no two runs can be called the same.",
             )
         if policy.name == TORCH:
-            yield from _torch_settings(policy.settings, runtime.live and runtime.live.history)
+            yield from _torch_settings(policy.settings, live.history or {})
 
 
-def _torch_settings(fields: Mapping[str, Any], history: Any) -> Iterator[Finding]:
-    was_on = "True" in (history or {}).get("torch cudnn_benchmark", ())
+def _torch_settings(
+    fields: Mapping[str, Any], history: Mapping[str, tuple[str, ...]]
+) -> Iterator[Finding]:
+    was_on = "True" in history.get("torch cudnn_benchmark", ())
     if fields.get("cudnn") and (fields.get("cudnn_benchmark") or was_on):
         message = f"torch.backends.cudnn.benchmark {_UNREADABLE}"
         yield Finding("varying-setting", message, remedy="Set it to False.")
