@@ -119,7 +119,7 @@ def _of_kernels(kernels: Iterable[registry.LoadedKernel]) -> Named:
 
 
 def _title(choice: Choice) -> str:
-    """Ranks are compared only where their tuners had the same question."""
+    """Ranks are compared where they tuned the same subject, even among other candidates."""
     return f"choice {choice.name} ({choice.case}; {choice.tuner} {choice.code:.8} {choice.arch})"
 
 
