@@ -45,6 +45,9 @@ class Artifact:
     toolkit_roots: int | None = attrs.field(default=None, repr=False)  # the last ones of `roots`
     # For a framework's kernel, in place of `inputs`: the text of each input, by its name.
     described: Mapping[str, str] | None = attrs.field(default=None, repr=False)
+    # For nvcc's command line: the rooted names of the headers that a dependency file lists, and
+    # whether each is a system header.
+    included: Mapping[str, bool] | None = attrs.field(default=None, repr=False)
     _builder: "Callable[[Artifact], Artifact] | None" = attrs.field(default=None, repr=False)
 
     @cached_property
@@ -95,6 +98,7 @@ class _Metadata:
     roots: tuple[str, ...]
     toolkit_roots: int | None = None
     described: Mapping[str, str] | None = added(default=None)
+    included: Mapping[str, bool] | None = added(default=None)
 
 
 def to_entry(artifact: Artifact) -> Entry:

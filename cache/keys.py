@@ -7,7 +7,7 @@ from identity import headers
 from identity.artifacts import Kind
 from identity.errors import InputError
 from identity.headers.manifest import Manifest
-from identity.records import digest, record
+from identity.records import added, digest, record
 from identity.records.framing import frame_value
 from identity.toolchain.job import Compiler, Job
 from identity.toolchain.placement import place
@@ -28,6 +28,8 @@ class Request:
     compiler: Compiler
     analyser: int
     revisions: Mapping[str, str]
+    is_command: bool = added(default=False)
+    place: str = added(default="")
 
     @classmethod
     def of(cls, job: Job, compiler: Compiler, revisions: Mapping[str, str]) -> "Request":
@@ -43,11 +45,14 @@ class Request:
             compiler=compiler,
             analyser=headers.REVISION,
             revisions=revisions,
+            is_command=job.is_command,
+            place=job.place,
         )
 
     def seed(self) -> int:
         """For --frandom-seed: the same for the same text, and different for two linked units."""
-        return int(digest(_Text(self.source, self.name, self.options, self.headers))[:7], 16)
+        text = _Text(self.source, self.name, self.options, self.headers, self.place)
+        return int(digest(text)[:7], 16)
 
 
 @record("identity.compile-seed")
@@ -56,6 +61,7 @@ class _Text:
     name: str
     options: tuple[str, ...]
     headers: Mapping[str, str]
+    place: str = added(default="")
 
 
 # No path holds a NUL. None would keep an earlier release that shares the store from reading it.

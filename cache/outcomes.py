@@ -13,6 +13,9 @@ from identity.runtime import registry
 
 _FINDINGS_SHOWN = 5
 
+# The launcher turns this off, because what it prints is taken for nvcc's.
+warns_of_findings = True
+
 
 def hit(store: Store, artifact: Artifact, files: Files) -> Artifact:
     store.counts["hits." + artifact.origin] += 1
@@ -57,4 +60,5 @@ def report_findings(name: str, findings: tuple[Finding, ...], strict: bool | Non
     message = "\n  ".join([f"{name} cannot be cached:", *lines[:_FINDINGS_SHOWN]])
     if settings.flag("IDENTITY_STRICT") if strict is None else strict:
         raise UncacheableError(message, findings)
-    warn(message, once=message)
+    if warns_of_findings:
+        warn(message, once=message)

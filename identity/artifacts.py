@@ -13,6 +13,7 @@ class Kind(enum.StrEnum):
     PTX = "ptx"
     LTOIR = "ltoir"
     FATBIN = "fatbin"
+    OBJECT = "object"  # host code with device code inside it, for a linker
     OPAQUE = "opaque"  # whatever a framework's own compiler made
 
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from operator import attrgetter
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 Stamp = tuple[int, int, int, int, int]
 
@@ -33,10 +33,10 @@ def rounding_ns(status: os.stat_result) -> int:
 
 
 class HashStore(Protocol):
-    """Keeps hashes for later processes."""
+    """Keeps what was learnt about files for later processes."""
 
-    def get_hash(self, stamp: Stamp) -> str | None: ...
-    def put_hash(self, stamp: Stamp, sha256: str) -> None: ...
+    def recall(self, subject: object) -> Any: ...
+    def remember(self, subject: object, value: object) -> None: ...
 
 
 class FileHashes:
@@ -52,7 +52,8 @@ class FileHashes:
         with Path(path).open("rb", buffering=0) as file:
             status = os.fstat(file.fileno())
             before = stamp(status)
-            if known := self._known.get(before) or (self._store and self._store.get_hash(before)):
+            known: str | None = self._known.get(before) or self.recall(before)
+            if known:
                 self._known[before] = known
                 return known
             sha256 = hashlib.file_digest(file, "sha256").hexdigest()
@@ -60,9 +61,16 @@ class FileHashes:
                 raise OSError(f"{path} changed while it was being hashed")
         if is_settled(status, now):
             self._known[before] = sha256
-            if self._store:
-                self._store.put_hash(before, sha256)
+            self.remember(before, sha256)
         return sha256
+
+    def recall(self, subject: object) -> Any:
+        """What a process has remembered about `subject`, or None."""
+        return self._store.recall(subject) if self._store else None
+
+    def remember(self, subject: object, value: object) -> None:
+        if self._store:
+            self._store.remember(subject, value)
 
 
 def open_aside(path: Path) -> int:

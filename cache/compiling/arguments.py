@@ -1,32 +1,59 @@
 """From the arguments of `compile` to a checked `Job`."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
+from identity import forks, settings, toolchain
 from identity.artifacts import Kind
+from identity.cuda import device
 from identity.errors import InputError
+from identity.files import FileHashes
 from identity.toolchain import placement, target
 from identity.toolchain.job import Job, Toolchain
-from identity.toolchain.options import WHITE_SPACE, take
+from identity.toolchain.options import WHITE_SPACE, has, take
 
 MAX_SOURCE_BYTES = 64 << 20
 
 PathLike = str | os.PathLike[str]
+Targets = str | Sequence[str] | None
+
+
+def choose(
+    compiler: str, hashes: FileHashes, arch: Targets, kind: str, options: Iterable[str]
+) -> tuple[Toolchain, tuple[str, ...]]:
+    """The toolchain for these arguments, and the options with those from nvcc's options files."""
+    options = _texts(options, "options")
+    if compiler == "nvcc":
+        with forks.delayed():
+            from identity.toolchain import nvcc
+        options = nvcc.arguments.without_files(options)
+    if settings.flag("IDENTITY_NO_COMPILER"):
+        with forks.delayed():
+            from identity.cache.compiling.no_compiler import NoCompiler
+        return NoCompiler(compiler, *_listed(arch)), options
+    if compiler == "nvcc":
+        return nvcc.open_toolchain(hashes, options, objects=kind == Kind.OBJECT), options
+    return toolchain.select(compiler, hashes), options
 
 
 def make_job(
-    toolchain: Toolchain,
+    tools: Toolchain,
     source: str | bytes | os.PathLike[str],
     name: str | None,
-    arch: str | None,
+    arch: Targets,
     kind: str,
     include_dirs: Iterable[PathLike],
     options: Iterable[str],
     headers: Mapping[str, str] | None,
     names: Iterable[str],
+    *,
+    is_command: bool = False,
 ) -> Job:
-    """Raises InputError that names the argument at fault."""
+    """Raises InputError that names the argument at fault.
+
+    With `is_command`, the options alone choose the targets, as they do on nvcc's command line.
+    """
     folder, name = _split(_texts(name, "name")[0]) if name else ("", "")
     if not isinstance(source, str | bytes):
         if not isinstance(source, os.PathLike):
@@ -36,21 +63,29 @@ def make_job(
     name = name or "kernel.cu"
     if len(source) > MAX_SOURCE_BYTES:
         raise InputError(f"{name} is larger than the limit of {MAX_SOURCE_BYTES >> 20} MiB")
-    if toolchain.name != "tileiras":
+    if tools.name != "tileiras":
         source = _clean(source, name)
     elif isinstance(source, str):
         raise InputError("tileiras compiles Tile IR bytecode; pass bytes or a Path, not text")
 
-    folders, targets, options = _sort_out(_texts(options, "options"))
-    if targets and len({*targets, arch} - {None}) > 1:
-        raise InputError(f"the options ask for {' and '.join(targets)}; name one target, as arch")
     if kind not in _KINDS:
-        raise InputError(f"there is no kind {kind!r}; choose from {', '.join(toolchain.kinds)}")
-    arch, kind = target.resolve(toolchain, targets[0] if targets else arch, _KINDS[kind])
+        raise InputError(f"there is no kind {kind!r}; choose from {', '.join(tools.kinds)}")
+    kind, threads = _KINDS[kind], tuple[str, ...]()
+    folders, options = _take(_texts(options, "options"), "-I", "--include-path")
+    if is_command or _is_for_several(arch, kind, options):
+        with forks.delayed():
+            from identity.toolchain.nvcc import arguments
+        options, threads = arguments.without_threads(options)
+        if not is_command:
+            named = arguments.targets(options).replace(arguments.NO_TARGET, "")
+            options += target.as_options(tools, _listed(arch), kind, named)
+        arch, is_command = arguments.targets(options), True
+    else:
+        arch, kind, options = _one_target(tools, arch, kind, options)
 
     searched = (*_texts(include_dirs, "include_dirs"), *folders)
     if searched:
-        searched = _as_read_by(toolchain.name, searched, len(searched) - len(folders))
+        searched = _as_read_by(tools.name, searched, len(searched) - len(folders))
     job = Job(
         source=source,
         name=name,
@@ -61,8 +96,10 @@ def make_job(
         if headers
         else {},
         names=_texts(names, "names"),
-        roots=(folder, *searched, *toolchain.include_dirs),
-        has_other_paths=toolchain.has_other_paths,
+        roots=(folder, *searched, *tools.include_dirs),
+        has_other_paths=tools.has_other_paths,
+        is_command=is_command,
+        threads=threads,
     )
     return placement.with_relative_options(job) if options else job
 
@@ -70,13 +107,31 @@ def make_job(
 _KINDS = {kind.value: kind for kind in Kind}
 # These two are remembered, as they would be most of the work of a hit in memory.
 _split = lru_cache(maxsize=1024)(os.path.split)
+_take = lru_cache(maxsize=1024)(take)
 
 
-@lru_cache(maxsize=1024)
-def _sort_out(options: tuple[str, ...]) -> tuple[list[str], list[str], tuple[str, ...]]:
-    """Include folders, targets, and the other options."""
-    folders, options = take(options, "-I", "--include-path")
-    return folders, *take(options, "-arch", "--gpu-architecture")
+def _listed(arch: Targets) -> list[str]:
+    if isinstance(arch, list | tuple):
+        return [each for item in arch for each in _listed(item)]
+    return [] if arch is None else str(arch).split(",")
+
+
+def _is_for_several(arch: Targets, kind: Kind, options: tuple[str, ...]) -> bool:
+    """Whether the job needs nvcc's way to name targets."""
+    if kind is not Kind.FATBIN or arch is not None:
+        return kind is Kind.OBJECT or len(_listed(arch)) > 1
+    has_gencode = has(options, "gencode", "generate-code")
+    return has_gencode and not has(options, "arch", "gpu-architecture") and not device.devices()
+
+
+def _one_target(
+    tools: Toolchain, arch: Targets, kind: Kind, options: tuple[str, ...]
+) -> tuple[str, Kind, tuple[str, ...]]:
+    named, options = _take(options, "-arch", "--gpu-architecture")
+    targets = [*named, *_listed(arch)]
+    if len(set(targets)) > 1:
+        raise InputError(f"the options ask for {' and '.join(named)}; name one target, as arch")
+    return *target.resolve(tools, targets[0] if targets else None, kind), options
 
 
 def _as_read_by(compiler: str, folders: tuple[str, ...], options_from: int) -> tuple[str, ...]:

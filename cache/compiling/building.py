@@ -16,7 +16,7 @@ from identity.cache.compiling.ties import location_of
 from identity.cache.keys import Location
 from identity.errors import CompileError, IdentityError
 from identity.findings import Finding
-from identity.headers.manifest import Reader, locate
+from identity.headers.manifest import Reader, locate, rooted
 from identity.toolchain import placement, scratch
 from identity.toolchain.job import Analysis, Job, Output, Toolchain, changed_during_compile
 
@@ -30,8 +30,16 @@ class Built(NamedTuple):
 
 def build(toolchain: Toolchain, job: Job, on_refusal: Callable[[], None]) -> Built:
     """`on_refusal` is called, from any thread, once the analyser finds that it cannot be cached."""
-    clock = changes.Clock()
     job = placement.place(job)
+    # Other commands of a build write their outputs into these folders while this one runs.
+    busy = [os.path.join(job.directory, root) for root in ("", *job.roots)]
+    with contextlib.closing(changes.Clock(busy if job.is_command else [])) as clock:
+        return _build(toolchain, job, clock, on_refusal)
+
+
+def _build(
+    toolchain: Toolchain, job: Job, clock: changes.Clock, on_refusal: Callable[[], None]
+) -> Built:
     reader = Reader(job.roots, job.directory)
     analysis = Analysis((_analyser_failed(job, "it did not finish"),))
     pathless: bytes | None = None
@@ -54,7 +62,7 @@ def build(toolchain: Toolchain, job: Job, on_refusal: Callable[[], None]) -> Bui
         raise
 
     findings = analysis.findings or output.findings
-    paths = [*map(reader.path, reader.seen), *_other_paths(toolchain, job)]
+    paths = [*map(reader.path, _unproven(job, reader, analysis)), *_other_paths(toolchain, job)]
     findings = findings or _changed(changes.first_changed(reader))
     if not findings and clock.first_suspect(paths):
         # A header may have come and gone unseen, or someone may only be writing logs beside the
@@ -100,7 +108,8 @@ def _analyser_failed(job: Job, reason: str) -> Finding:
 
 def _compile_without_paths(toolchain: Toolchain, job: Job, analysis: Analysis) -> bytes | None:
     """The PTX that the source gives if __FILE__ has no value, where that can tell us anything."""
-    if not analysis.uses_paths or analysis.findings or job.kind is Kind.LTOIR:
+    # A second compile would double the cost of a build, and relative paths make it needless.
+    if not analysis.uses_paths or analysis.findings or job.kind is Kind.LTOIR or job.is_command:
         return None
     kind = Kind.PTX if job.kind is Kind.CUBIN else job.kind
     try:
@@ -121,6 +130,19 @@ def _unknowns(toolchain: Toolchain, job: Job, reader: Reader) -> Iterator[Findin
         yield Finding("unknown-directory", message, job.name, remedy="Run from another folder.")
 
 
+def _unproven(job: Job, reader: Reader, analysis: Analysis) -> list[str]:
+    """The names at which a change could have reached the output unnoticed.
+
+    A header that came and went is in nvcc's list of what it read, unless it was only probed for.
+    """
+    probed = tuple(analysis.probed)
+    return [
+        name
+        for name, seen in reader.seen.items()
+        if seen or name.endswith(probed) or not job.is_command
+    ]
+
+
 def _other_paths(toolchain: Toolchain, job: Job) -> list[str]:
     """The compiler's own files, and the names of the folder in which it runs."""
     files = (os.path.abspath(part.path) for part in toolchain.compiler.parts if part.path)
@@ -137,9 +159,32 @@ def unlisted(read: frozenset[str], reader: Reader, analysis: Analysis) -> Iterat
     listed = {seen.inode for seen in reader.seen.values() if seen}
     # A compiler also lists the names that #line gives, whether they are files or not.
     for path in sorted(read - analysis.line_names):
-        with contextlib.suppress(OSError):
-            status = os.stat(os.path.join(reader.directory, path))
-            if (status.st_dev, status.st_ino) in listed:
-                continue
-        message = "the compiler read this file, but the manifest does not have it"
-        yield Finding("manifest-incomplete", message, path, remedy="Please report this.")
+        if (inode := _inode(reader, path)) is None:
+            yield changed_during_compile(path)
+        elif inode not in listed:
+            message = "the compiler read this file, but the manifest does not have it"
+            yield Finding("manifest-incomplete", message, path, remedy="Please report this.")
+
+
+def included(output: Output, reader: Reader) -> dict[str, bool] | None:
+    """The headers of the dependency file by their rooted names, which hold in another checkout."""
+    if output.included is None:
+        return None
+    found = {name: seen for name, seen in reader.seen.items() if seen}
+    by_path = {locate(name, reader.roots): name for name in found}
+    by_inode: dict[object, str] = {seen.inode: name for name, seen in found.items()}
+
+    def name_of(path: str) -> str:
+        name = by_path.get(path) or by_inode.get(_inode(reader, path))
+        # Only an output that is not cached can have a header that the analyser did not reach.
+        return name or rooted(0, os.path.join(reader.directory, path))
+
+    return {name_of(path): is_system for path, is_system in output.included.items()}
+
+
+def _inode(reader: Reader, path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(os.path.join(reader.directory, path))
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino

@@ -9,13 +9,16 @@ import contextlib
 import os
 import stat
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from identity import forks
 from identity.files import SETTLING_NS, TICK_NS, rounding_ns, stamp
 from identity.headers.manifest import Reader, Seen, Unreadable, read_file
+
+if TYPE_CHECKING:
+    from identity.cache.compiling.inotify import Inotify
 
 
 class _Step(NamedTuple):
@@ -34,12 +37,26 @@ class _Step(NamedTuple):
         # Moving a folder into place marks both it and its parent; work inside marks only one.
         return is_new(self.status) and (self.is_file or is_new(self.folder_status))
 
+    def stayed(self, names: "Inotify | None") -> bool:
+        """Whether inotify vouches for this name. It does not see a write to a file."""
+        return bool(names and not self.is_file and names.is_untouched(self.folder, self.name))
+
 
 class Clock:
-    """Evidence from file times alone, for a compiler that starts after `wait`."""
+    """Evidence from file times, for a compiler that starts after `wait`.
 
-    def __init__(self) -> None:
+    The `busy` folders are expected to change, so the names in them and above them are watched too.
+    """
+
+    def __init__(self, busy: Sequence[str] = ()) -> None:
+        self._names = _inotify() if busy else None
+        if self._names:
+            _first((f"{folder}/_" for folder in busy), lambda _: False, self._names.watch)
         self._start, self._ready = time.time_ns(), time.monotonic_ns() + TICK_NS
+
+    def close(self) -> None:
+        if self._names:
+            self._names.close()
 
     def wait(self) -> None:
         """After this, a change gets a later time than any that was made before the clock was."""
@@ -49,21 +66,19 @@ class Clock:
         def is_new(status: os.stat_result) -> bool:
             return status.st_ctime_ns > self._start - rounding_ns(status)
 
-        return _first(paths, lambda step: step.is_suspect(is_new))
+        return _first(paths, lambda step: step.is_suspect(is_new) and not step.stayed(self._names))
 
 
 @contextlib.contextmanager
 def watching(paths: list[str]) -> Iterator[Callable[[], str | None]]:
     """Gives a function that names a path which may have changed since the block began."""
-    with forks.delayed():
-        from identity.cache.compiling.inotify import Inotify
     statuses: list[os.stat_result] = []
 
     def remember(step: _Step) -> bool:
         statuses.extend(filter(None, (step.folder_status, step.status)))
         return False
 
-    with contextlib.closing(Inotify()) as names:
+    with contextlib.closing(_inotify()) as names:
         unstable = _first(paths, remember, on_folder=names.watch)
         # Stamps are compared, and not times, as a file server's clock may be ahead of ours. The
         # pause makes sure that any later change gives another stamp.
@@ -72,11 +87,16 @@ def watching(paths: list[str]) -> Iterator[Callable[[], str | None]]:
         time.sleep((SETTLING_NS + min(max([0, *rounded]), 2_000_000_000)) / 1e9)
 
         def is_suspect(step: _Step) -> bool:
-            if not step.is_suspect(lambda status: stamp(status) not in before):
-                return False
-            return step.is_file or not names.is_untouched(step.folder, step.name)
+            has_changed = step.is_suspect(lambda status: stamp(status) not in before)
+            return has_changed and not step.stayed(names)
 
         yield lambda: unstable or _first(paths, is_suspect)
+
+
+def _inotify() -> "Inotify":
+    with forks.delayed():
+        from identity.cache.compiling.inotify import Inotify
+    return Inotify()
 
 
 def first_changed(reader: Reader) -> str | None:

@@ -1,16 +1,17 @@
 """`compile`: from memory, the store or the remote, and else from the compiler."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
 
-from identity import forks, settings, toolchain
-from identity.artifacts import Origin
+from identity import forks, settings
+from identity.artifacts import Kind, Origin
 from identity.cache import outcomes, pipeline
 from identity.cache.artifact import Artifact
-from identity.cache.compiling.arguments import PathLike, make_job
+from identity.cache.compiling.arguments import PathLike, choose, make_job
 from identity.cache.compiling.logs import moved
 from identity.cache.keys import CompileKey, Request, any_release, spell
 from identity.cache.local import lookup
@@ -21,13 +22,15 @@ from identity.cache.local.witness import Witness, witness
 from identity.headers.manifest import Reader
 from identity.lazy import cached_property
 from identity.records import digest, replace
+from identity.toolchain import placement
 from identity.toolchain.job import Job, Toolchain
+from identity.toolchain.options import has
 
 
 def compile(
     source: str | bytes | os.PathLike[str],
     name: str | None = None,
-    arch: str | None = None,
+    arch: str | Sequence[str] | None = None,
     kind: str = "cubin",
     include_dirs: Iterable[PathLike] = (),
     options: Iterable[str] = (),
@@ -44,8 +47,9 @@ def compile(
     Args:
         source: CUDA C++ text, the `Path` of a file, or Tile IR bytes.
         name: The program's name; by default the file's, or "kernel.cu".
-        arch: Such as "sm_90"; by default that of the current device.
-        kind: "cubin", "ptx", "ltoir" or "fatbin".
+        arch: Such as "sm_90"; by default that of the current device. A fatbin or an object can have
+            several, as in ["sm_80", "sm_90"].
+        kind: "cubin", "ptx", "ltoir", or with nvcc "fatbin" or "object".
         include_dirs: Searched in order, before the toolkit's own headers.
         options: For the compiler, one an item.
         headers: Headers in memory, as {name: text}.
@@ -62,15 +66,45 @@ def compile(
         UncacheableError, CacheMissError: With the strict, fail-on-miss and no-compiler settings.
     """
     store = stores.for_compiling() if cache else Store(None)
+    tools, options = choose(compiler, store.hashes, arch, kind, options)
+    job = make_job(tools, source, name, arch, kind, include_dirs, options, headers, names)
+    return obtain(store, tools, job, spell(revisions), strict=strict)
+
+
+def obtain(
+    store: Store,
+    tools: Toolchain,
+    job: Job,
+    revisions: Mapping[str, str],
+    *,
+    strict: bool | None,
+    output: str = "",
+) -> Artifact:
+    """The job's artifact. `output` is the file that it is for."""
     if settings.flag("IDENTITY_NO_COMPILER"):
         with forks.delayed():
             from identity.cache.compiling import no_compiler
-        absent = no_compiler.NoCompiler(compiler, arch)
-        job = make_job(absent, source, name, arch, kind, include_dirs, options, headers, names)
-        return no_compiler.serve(store, job, absent.compiler, spell(revisions))
-    tools = toolchain.select(compiler, store.hashes)
-    job = make_job(tools, source, name, arch, kind, include_dirs, options, headers, names)
-    return Compilation(store, tools, job, spell(revisions)).run(strict)
+        artifact = no_compiler.serve(store, job, tools.compiler, revisions)
+    else:
+        artifact = Compilation(store, tools, job, revisions).run(strict)
+    if not job.place and needs_place(artifact):
+        job = job._replace(place=placement.place_of(job, output))
+        return obtain(store, tools, job, revisions, strict=strict)
+    return artifact
+
+
+def needs_place(artifact: Artifact) -> bool:
+    """Whether this object could not be linked with another that has the same request.
+
+    nvcc names relocatable device code after the first external definition in it. Where it finds
+    none, it takes its process's number, or else the seed.
+    """
+    if artifact.kind is not Kind.OBJECT or not artifact.inputs:
+        return False
+    if not (module := re.search(rb"__fatbinwrap_\w+_([0-9a-f]{8})\0", artifact.data)):
+        return False
+    request = artifact.inputs.request
+    return int(module[1], 16) == request.seed() or has(request.options, "frandom-seed")
 
 
 class Compilation:
@@ -93,7 +127,7 @@ class Compilation:
         artifact = pipeline.obtain(
             self.store,
             self.job.name,
-            lock_key=digest(self._any_release()),
+            lock_key=self._lock_key(),
             subject=lambda: digest(self.request),
             find=self._from_store,
             adopt=self._adopt,
@@ -105,6 +139,14 @@ class Compilation:
     def _any_release(self) -> Request:
         """All of the request that is known before the compiler's files are hashed."""
         return Request.of(self.job, any_release(self.tools.name), self.revisions)
+
+    def _lock_key(self) -> str:
+        """Equal sources in two folders of a build may have other headers, so neither waits."""
+        request = self._any_release()
+        if self.job.is_command:
+            folder = os.path.abspath(self.job.roots[0])
+            request = replace(request, place=f"{request.place} {folder}")
+        return digest(request)
 
     def _from_memory(self) -> Artifact | None:
         held = self.store.memory.get(self._call)
@@ -149,7 +191,7 @@ class Compilation:
 
     def _build(self, on_refusal: Callable[[], None] = lambda: None) -> Artifact:
         with forks.delayed():
-            from identity.cache.compiling.building import build
+            from identity.cache.compiling.building import build, included
         outcomes.miss(self.store, self.job.name, self._explain)
         built = build(self.tools, self.job._replace(seed=self._any_release().seed()), on_refusal)
         request = self.request
@@ -166,6 +208,7 @@ class Compilation:
             inputs=inputs,
             roots=tuple(built.reader.roots),
             toolkit_roots=len(self.tools.include_dirs),
+            included=included(built.output, built.reader),
             builder=self._rebuild,
         )
         # The compiler may have been given other spellings, but what we keep has the caller's.

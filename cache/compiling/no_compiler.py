@@ -36,16 +36,17 @@ _ANY_TARGET = tuple(range(50, 200))
 class NoCompiler:
     """Stands in for a toolchain, so that arguments are checked as they are with one."""
 
-    kinds = (Kind.CUBIN, Kind.PTX, Kind.LTOIR, Kind.FATBIN)
+    kinds = (Kind.CUBIN, Kind.PTX, Kind.LTOIR, Kind.FATBIN, Kind.OBJECT)
     include_dirs = ()
     has_other_paths = False
 
-    def __init__(self, name: str, arch: str | None) -> None:
+    def __init__(self, name: str, *targets: str) -> None:
         if name not in toolchain.NAMES:
             choices = ", ".join(toolchain.NAMES)
             raise InputError(f"there is no compiler {name!r}; choose from {choices}")
-        if arch is not None and not re.fullmatch(r"(sm|compute)_([5-9]|1\d)\d[af]?", str(arch)):
-            raise InputError(f"there is no target {arch!r}; name one such as sm_90")
+        for arch in targets:
+            if not re.fullmatch(r"(sm|compute)_([5-9]|1\d)\d[af]?", arch):
+                raise InputError(f"there is no target {arch!r}; name one such as sm_90")
         self.name, self.compiler = name, any_release(name)
 
     def architectures(self) -> tuple[int, ...]:

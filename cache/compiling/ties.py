@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable
 
+from identity.artifacts import Kind
 from identity.cache.keys import ANYWHERE, Location
 from identity.headers.manifest import WORKING_FOLDER, Reader, locate, rooted
 from identity.toolchain.job import Analysis, Job, Output
@@ -18,7 +19,8 @@ def location_of(
     """`pathless` is the PTX that the source gives when __FILE__ has no value, if it gives any."""
     names = [rooted(0, job.name), *(name for name, seen in reader.seen.items() if seen)]
     paths = {name: locate(name, job.roots) for name in names}
-    if output.ptx is None:  # LTO-IR holds paths in a form that we cannot read.
+    # We cannot read the paths in LTO-IR, nor in the host's debug data, which may be compressed.
+    if output.ptx is None or (job.kind is Kind.OBJECT and b"debug_info" in output.data):
         return _location(job, names, has_directory=True)
 
     quoted = _FILE_DIRECTIVE.findall(output.ptx)

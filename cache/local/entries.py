@@ -17,7 +17,7 @@ class EntryType(enum.StrEnum):
     ARTIFACT = "artifact"  # compiled code with its inputs
     INDEX = "index"  # the keys that were built for a request, or under a name
     WITNESS = "witness"  # file stamps that lead straight to a key
-    HASH = "hash"  # the content hash of a big file
+    HASH = "hash"  # the content hash of a big file, or what an nvcc is made of
     CHOICE = "choice"  # a tuner's winner, for the other processes of a job
     COUNTERS = "tally"  # Version 1 has this word in its file names.
 

@@ -13,7 +13,7 @@ from identity.cache.local.entries import EntryType, slot
 from identity.cache.local.locks import Lock
 from identity.cache.local.lru import MemoryCache
 from identity.errors import InputError, StoreError, warn
-from identity.files import FileHashes, Stamp
+from identity.files import FileHashes
 
 
 class Store:
@@ -110,12 +110,11 @@ class Store:
             timeout = settings.seconds("IDENTITY_LOCK_TIMEOUT", 600)
         return Lock(self.directory, key, timeout)
 
-    def get_hash(self, stamp: Stamp) -> str | None:
-        sha256: str | None = self.get_value(EntryType.HASH, slot(EntryType.HASH, stamp))
-        return sha256
+    def recall(self, subject: object) -> Any:
+        return self.get_value(EntryType.HASH, slot(EntryType.HASH, subject))
 
-    def put_hash(self, stamp: Stamp, sha256: str) -> None:
-        self.put_value(EntryType.HASH, slot(EntryType.HASH, stamp), sha256)
+    def remember(self, subject: object, value: object) -> None:
+        self.put_value(EntryType.HASH, slot(EntryType.HASH, subject), value)
 
     def _explain(self, error: OSError) -> str:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent import futures
+from typing import TYPE_CHECKING
 
 from identity import policies
 from identity.audit import jobs
@@ -14,6 +15,9 @@ from identity.errors import ToolchainError
 from identity.findings import Finding
 from identity.toolchain import releases
 from identity.toolchain.job import Compiler
+
+if TYPE_CHECKING:
+    from identity.launcher.build_record import Step
 
 
 def report(pid: int | None = None) -> Report:
@@ -99,3 +103,21 @@ def of_machine(
         other_compilers=other_compilers,
     )
     return finish(draft, [*observed, *findings, *of_others], with_store=True)
+
+
+def of_build(
+    steps: "Sequence[Step]",
+    then: Callable[[sources.Build, Source], Source],
+    patterns: tuple[str, ...],
+) -> Report:
+    """What a build has made. `then` gets only what we compiled, as nothing else can be rebuilt."""
+    from identity.audit.collect import builds
+
+    def audit(step: "Step") -> Source:
+        source = builds.describe(step)
+        return then(builds.as_build(step), source) if step.inputs else source
+
+    runtime, findings = Observer().observe(process.this(patterns), hardware.here())
+    compilers = sources.distinct(step.inputs.request.compiler for step in steps if step.inputs)
+    draft = Report(runtime, compilers, sources.in_parallel(audit, steps))
+    return finish(draft, findings, with_store=True)

@@ -23,6 +23,7 @@ _COMMANDS = (
     "run",
     "selftest",
     "verify",
+    "wrap",
 )
 
 

@@ -31,6 +31,13 @@ from identity.policies import rules as project
 @click.option("--html", type=FILE, help="Save the report as a page.")
 @click.option("--pid", type=click.IntRange(min=1), metavar="PID", help="Audit a running process.")
 @click.option("--from", "saved", type=FILE, metavar="REPORT", help="Audit a saved report.")
+@click.option(
+    "--build",
+    "recorded",
+    type=click.Path(path_type=Path, file_okay=False),
+    metavar="FOLDER",
+    help="Audit the build that IDENTITY_BUILD_RECORD left here.",
+)
 @click.option("--rules", "rules_file", type=FILE, help="[default: those in pyproject.toml]")
 @click.option("--against", type=FILE, metavar="REPORT", help="Fail on drift from this report.")
 @click.option("--rebuild", is_flag=True, help="Check that fresh builds give the same bytes.")
@@ -43,6 +50,7 @@ def command(
     html: Path | None,
     pid: int | None,
     saved: Path | None,
+    recorded: Path | None,
     rules_file: Path | None,
     against: Path | None,
     rebuild: bool,
@@ -53,10 +61,10 @@ def command(
     With no SOURCE, the kernels that the rules list are audited. Exit status 1 if there is an
     error-level finding.
     """
-    if sum(map(bool, (sources or rebuild, pid, saved))) > 1:
-        raise click.UsageError("Give only one of SOURCE or --rebuild, --pid and --from.")
-    if (pid or saved) and _typed(*build, "defines"):
-        raise click.UsageError("With --pid or --from nothing is compiled; leave out how to.")
+    if sum(map(bool, (sources or (rebuild and not recorded), pid, saved, recorded))) > 1:
+        raise click.UsageError("Give only one of SOURCE or --rebuild, --pid, --from and --build.")
+    if (pid or saved or recorded) and _typed(*build, "defines"):
+        raise click.UsageError("With --pid, --from or --build, leave out how to compile.")
     if key_file and not (output or as_json):
         raise click.UsageError("--sign needs -o or --json, to put the signed report somewhere.")
 
@@ -64,7 +72,7 @@ def command(
     rules = project.read(rules_file) if rules_file else project.find()
     enforcement.validate(rules)
     builds = [{**build, "source": source} for source in sources] or _listed(rules, build)
-    if rebuild and not builds:
+    if rebuild and not (builds or recorded):
         raise click.UsageError("--rebuild needs a SOURCE, or rules that list kernels.")
     inputs = [*(each["source"] for each in builds), saved, rules.path, against, key_file]
     check_outputs([output, html], inputs)
@@ -76,6 +84,12 @@ def command(
         report = document.read(saved)
     elif pid:
         report = gather.of_process(pid, rules.variables)
+    elif recorded:
+        from identity.launcher import build_record
+
+        steps = build_record.read(recorded)
+        with _progress(len(steps), rebuild) as then:
+            report = gather.of_build(steps, then, rules.variables)
     elif builds:
         with _progress(len(builds), rebuild) as then:
             report = gather.of_machine(builds, then=then, patterns=rules.variables)

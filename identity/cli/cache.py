@@ -1,17 +1,19 @@
 """`identity cache`"""
 
+import os
 import re
 from pathlib import Path
 from typing import Any
 
 import click
 
-from identity import settings, toolchain
+from identity import settings
 from identity.cache import Artifact, described
-from identity.cache.compiling.arguments import make_job
-from identity.cache.compiling.explain import explain
+from identity.cache.compiling.arguments import choose, make_job
+from identity.cache.compiling.compilation import needs_place
+from identity.cache.compiling.explain import Explanation, explain
 from identity.cache.keys import Request
-from identity.cache.local import maintenance
+from identity.cache.local import lookup, maintenance
 from identity.cache.local import store as stores
 from identity.cache.local.eviction import Removal
 from identity.cache.local.store import Store
@@ -19,7 +21,12 @@ from identity.cli import flags, fleet
 from identity.cli.terminal import amount, print_json, print_table, say, size
 from identity.errors import InputError
 from identity.headers.manifest import Reader
+from identity.launcher import command as commands
+from identity.launcher import jobs
+from identity.launcher.command import Declined
 from identity.records import to_json
+from identity.toolchain import placement
+from identity.toolchain.job import Job, Toolchain
 
 
 @click.group("cache", commands=[fleet.warm, fleet.export, fleet.import_])
@@ -42,7 +49,7 @@ def stats(as_json: bool) -> None:
             ("size", size(stats.bytes) + cap),
             *((f"hits, {origin}", count) for origin, count in stats.hits.items()),
             ("misses", stats.misses),
-            *((f"  not cached: {code}", count) for code, count in stats.uncached.items()),
+            *((f"not cached: {code}", count) for code, count in stats.uncached.items()),
             ("evictions", stats.evictions),
             ("damaged entries met", stats.damaged),
             ("I/O errors", stats.io_errors),
@@ -68,20 +75,35 @@ def list_entries(as_json: bool) -> None:
 
 
 @command.command("explain")
-@click.argument("source", type=click.Path(path_type=Path))
+@click.argument("source")
+@click.argument("arguments", nargs=-1, metavar="[ARGS]...")
 @flags.build
 @flags.as_json
-def explain_source(source: Path, build: dict[str, Any], as_json: bool) -> None:
+def explain_source(
+    source: str, arguments: tuple[str, ...], build: dict[str, Any], as_json: bool
+) -> None:
     """Say whether SOURCE would hit, and if not, what changed. Compiles nothing.
 
-    For the name of a Triton kernel, or a Python file of them, say why each was last compiled.
+    For the name of a Triton kernel, or a Python file of them, say why each was last compiled. For a
+    command of a build, give it after two dashes: explain -- nvcc -c k.cu
     """
     store = stores.current()
     store.require()
-    if builds := _of_triton(store, source):
+    if arguments:
+        try:
+            tools, job = _of_command(store, [source, *arguments])
+        except Declined as declined:
+            if as_json:
+                answer = Explanation(False, None, (str(declined),))
+                return print_json({**to_json(answer), "findings": []})
+            return say(f"This command is left to nvcc: {declined}")
+        source = job.name
+    elif builds := _of_triton(store, Path(source)):
         return _explain_builds(store, builds, as_json)
-    tools = toolchain.select(build.pop("compiler"), store.hashes)
-    job = make_job(tools, source, name=None, headers=None, **build)
+    else:
+        asked = build["arch"], build["kind"], build["options"]
+        tools, build["options"] = choose(build.pop("compiler"), store.hashes, *asked)
+        job = make_job(tools, Path(source), name=None, headers=None, **build)
     answer = explain(store, Request.of(job, tools.compiler, {}), job)
     findings = () if answer.hit else tools.analyse(job, Reader(job.roots)).findings
     if as_json:
@@ -91,6 +113,18 @@ def explain_source(source: Path, build: dict[str, Any], as_json: bool) -> None:
     nearest = f" Compared with {answer.nearest:.12}:" if answer.nearest else ""
     lines = (*answer.reasons, *(f"cannot be cached: {finding}" for finding in findings))
     return say("\n  ".join((f"{source} misses.{nearest}", *lines)))
+
+
+def _of_command(store: Store, words: list[str]) -> tuple[Toolchain, Job]:
+    command, options = commands.read(words)
+    commands.check(command, options, os.environ)
+    tools = jobs.toolchain_for(command, store, os.environ)
+    command = jobs.settle(command, tools)
+    job = jobs.job_for(command, tools)
+    found = lookup.find(store, Request.of(job, tools.compiler, {}), job)
+    if found and needs_place(found[0]):
+        job = job._replace(place=placement.place_of(job, command.output))
+    return tools, job
 
 
 def _of_triton(store: Store, source: Path) -> list[Artifact]:

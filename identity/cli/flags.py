@@ -20,7 +20,7 @@ _BUILD = (
     click.option("--arch", metavar="ARCH", help="Such as sm_90.  [default: the device's]"),
     click.option(
         "--kind",
-        type=click.Choice(["cubin", "ptx", "ltoir", "fatbin"]),
+        type=click.Choice(["cubin", "ptx", "ltoir", "fatbin", "object"]),
         default="cubin",
         show_default=True,
     ),

@@ -38,6 +38,7 @@ class Analyser:
         self.findings: list[Finding] = []
         self.uses_paths = False  # the user's code reaches __FILE__ or its like
         self.line_names: set[str] = set()  # the file names that #line directives give
+        self.probed: set[str] = set()  # the header names that __has_include asks about
         self._dialect, self._search = dialect, search
         self._budget = Budget()
         self._lexer = Lexer(dialect.features, self._budget)
@@ -216,6 +217,7 @@ class Analyser:
         return spelled
 
     def _probe(self, operator: str, spelled: str) -> bool:
+        self.probed.add(os.fsdecode(spelled.strip()[1:-1].encode("latin-1")))
         return bool(self._find(self._unspaced(spelled), onward=operator == "__has_include_next"))
 
     def _enter(self, header: Header | None, name: str) -> None:

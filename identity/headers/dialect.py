@@ -43,11 +43,13 @@ PROBES = frozenset({"__has_include", "__has_include_next"})
 QUERIES = frozenset(
     {"__has_attribute", "__has_builtin", "__has_c_attribute", "__has_cpp_attribute"}
     | {"__has_extension", "__has_feature", "__has_warning", "__is_identifier"}
+    | {"__building_module", "__has_constexpr_builtin", "__has_declspec_attribute"}
+    | {"__is_target_arch", "__is_target_environment", "__is_target_os", "__is_target_vendor"}
 )
 COUNTERS = frozenset({"__LINE__", "__COUNTER__", "__INCLUDE_LEVEL__"})
 # A compiler computes these, so its list of macros leaves them out.
 _COMPUTED = (CLOCKS | PROBES | QUERIES | COUNTERS) | {
-    *("__FILE__", "__BASE_FILE__", "__FILE_NAME__", "__has_embed", "__building_module", "_Pragma")
+    *("__FILE__", "__BASE_FILE__", "__FILE_NAME__", "__has_embed", "_Pragma")
 }
 
 MACRO_PROBE = "\n".join(

@@ -203,3 +203,13 @@ class GccSearch:
             return None
         folder = MEMORY + path[: path.rfind("/") + 1]
         return Header(path, self._memory[path], path, folder, successor)
+
+
+class ClangSearch(GccSearch):
+    """Clang searches as GCC does, but reads no header unasked, and knows a file by its inode."""
+
+    def implicit(self) -> None:
+        return None
+
+    def skips(self, header: Header, once: Mapping[Hashable, bytes]) -> bool:
+        return header.file in once

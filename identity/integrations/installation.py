@@ -29,9 +29,11 @@ if TYPE_CHECKING:
 # to the first that fails. Each is imported only then, since many of them import their framework.
 _INTEGRATIONS = {
     "cupy": ["cupy.attach"],
+    "flashinfer.jit.core": ["extensions.attach_flashinfer"],
     "jax": ["settings.attach_jax"],
     "numba.cuda": ["numba.attach"],
     "torch": ["installation._attach_torch"],
+    "torch.utils.cpp_extension": ["extensions.attach_torch"],
     "triton": [f"triton.{part}.attach" for part in ("loads", "store", "launchers", "tuning")],
     INDUCTOR_GRAPHS: ["inductor.loads.attach_graphs"],
     INDUCTOR_LAUNCHER: ["inductor.loads.attach_launcher"],

@@ -117,8 +117,8 @@ def load(artifact: Loadable) -> Module:
     Raises PolicyError if a policy refuses it, and DriverError if the driver does.
     """
     global _revision
-    if artifact.kind is Kind.LTOIR:
-        raise InputError(f"{artifact.name} is LTO-IR, which must be linked before it is loaded")
+    if what := {Kind.LTOIR: "LTO-IR", Kind.OBJECT: "an object"}.get(artifact.kind):
+        raise InputError(f"{artifact.name} is {what}, which must be linked before it is loaded")
     context = _context()
     key = _key(artifact, context)
     with _lock:

@@ -7,8 +7,12 @@ from identity import settings
 DEFAULT_TIMEOUT = 1800  # The unit is seconds. A CUTLASS kernel can take many minutes.
 
 # A compiler sees these, and the variables that are in its key. No other can shape its output.
-# TZ reaches only __DATE__ and __TIME__, which are never cached.
-PASSED_ON = ("PATH", "LD_LIBRARY_PATH", "HOME", "TZ")
+# The last two reach only __DATE__ and __TIME__, which are never cached.
+PASSED_ON = ("PATH", "LD_LIBRARY_PATH", "HOME", "TZ", "SOURCE_DATE_EPOCH")
+
+# The launcher sets this. A compiler then stays in its process group, so that a terminal and a build
+# tool can stop it, and has no time limit unless the user has set one.
+is_in_foreground = False
 
 
 def variables(names: Iterable[str]) -> dict[str, str]:
@@ -21,7 +25,8 @@ def environment(keyed: Mapping[str, str]) -> dict[str, str]:
 
 
 def timeout() -> float | None:
-    return settings.seconds("IDENTITY_COMPILE_TIMEOUT", DEFAULT_TIMEOUT) or None
+    default = 0 if is_in_foreground else DEFAULT_TIMEOUT
+    return settings.seconds("IDENTITY_COMPILE_TIMEOUT", default) or None
 
 
 def stopped_after(seconds: float) -> str:

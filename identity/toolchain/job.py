@@ -39,6 +39,10 @@ class Job(NamedTuple):
     directory: str = ""  # where the compiler runs; if empty, wherever this process is then
     pwd: str = ""  # the name by which the compiler knows that folder
     hide_paths: bool = False  # compile with a value for __FILE__ that no constant can depend on
+    # The options name the targets, as on nvcc's command line, and `arch` is only a label.
+    is_command: bool = False
+    threads: tuple[str, ...] = ()  # options that change only how long the compile takes
+    place: str = ""  # tells an object from an equal one that may be linked with it
 
     def hashable(self) -> tuple[object, ...]:
         return tuple(self.headers.items()), self[1:]
@@ -48,6 +52,7 @@ class Analysis(NamedTuple):
     findings: tuple[Finding, ...]  # why the job may not be cached; empty if it may
     uses_paths: bool = False  # __FILE__ or its like is reached, by code that may compute with it
     line_names: frozenset[str] = frozenset()  # the file names in #line directives
+    probed: frozenset[str] = frozenset()  # the header names that __has_include asks about
 
 
 class Output(NamedTuple):
@@ -58,6 +63,8 @@ class Output(NamedTuple):
     # The PTX that `data` was made from, in which paths can be read. It is None for LTO-IR.
     ptx: bytes | None = b""
     findings: tuple[Finding, ...] = ()  # why this run of the compiler cannot be vouched for
+    # For a command: the headers of its dependency file, and whether each is a system header.
+    included: Mapping[str, bool] | None = None
 
 
 def changed_during_compile(path: str) -> Finding:

@@ -5,6 +5,7 @@ the compiler. Paths below IDENTITY_BASE_DIR become relative, which hides the che
 """
 
 import os
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, takewhile
 
 from identity import forks, settings
@@ -24,15 +25,17 @@ def place(job: Job) -> Job:
     if not os.access(cwd, os.X_OK):  # It was removed, or we may not enter it by its path.
         return job._replace(directory="", pwd=cwd)
     if not (base := base_folder()):
-        return job._replace(directory=cwd, pwd=_shell_name(cwd))
+        # A command with relative paths is the same in every checkout, and so is its output.
+        is_movable = job.is_command and not os.path.isabs(job.roots[0])
+        return job._replace(directory=cwd, pwd=NEUTRAL_NAME if is_movable else _shell_name(cwd))
     roots, directory = job.roots, cwd
-    if not _below(base, cwd) and _can_move(job, base, cwd):
+    if not below(base, cwd) and _can_move(job, base, cwd):
         roots, directory = tuple(os.path.join(cwd, root) for root in roots), base
     source, *others = (_relative(root, base, directory) for root in roots)
     return job._replace(
         roots=("" if source == "." else source, *others),
         directory=directory,
-        pwd=NEUTRAL_NAME if _below(base, directory) else _shell_name(cwd),
+        pwd=NEUTRAL_NAME if below(base, directory) else _shell_name(cwd),
     )
 
 
@@ -51,6 +54,28 @@ def with_relative_options(job: Job) -> Job:
     return job if options == job.options else job._replace(options=options, directory=cwd)
 
 
+def paths_in(options: Sequence[str]) -> list[str]:
+    return take(options, *_PATH_FLAGS)[0]
+
+
+def base_to_enter(paths: Sequence[str]) -> str | None:
+    """The base folder, if we are outside it, the first path is inside, and none is relative."""
+    if not (base := base_folder()) or below(base, working_directory()):
+        return None
+    return base if all(map(os.path.isabs, paths)) and below(base, paths[0]) else None
+
+
+def place_of(job: Job, output: str) -> str:
+    """Where an object comes from and goes to, in words that are the same in another checkout."""
+    cwd, base = working_directory(), base_folder()
+    paths = [os.path.join(job.roots[0], job.name), output]
+    if base:
+        paths = [_relative(os.path.join(cwd, path), base, base) for path in paths]
+    elif not job.roots[0]:  # A recursive make gives the same command in each of its folders.
+        paths.append(cwd)
+    return ", ".join(paths)
+
+
 def working_directory() -> str:
     try:
         return os.getcwd()
@@ -66,8 +91,9 @@ def _shell_name(cwd: str) -> str:
     return name if is_plain and _is_same(name, cwd) else cwd
 
 
-def base_folder() -> str | None:
-    if not (path := settings.text("IDENTITY_BASE_DIR")):
+def base_folder(variables: Mapping[str, str] | None = None) -> str | None:
+    """As this process has it, or one with these variables."""
+    if not (path := (variables.get if variables else settings.text)("IDENTITY_BASE_DIR")):
         return None
     if not os.path.isabs(base := settings.expand_home(path)):
         raise InputError(f"IDENTITY_BASE_DIR is {path!r}; set it to an absolute path")
@@ -78,13 +104,13 @@ def _can_move(job: Job, base: str, cwd: str) -> bool:
     """Whether the source is in the base folder, and only its roots can refer to the working one."""
     with forks.delayed():
         from identity.toolchain.tracked_options import NVCC, NVRTC, untracked
-    options = take(job.options, *_PATH_FLAGS)[0] or untracked(job.options, NVCC | NVRTC, "")
+    options = paths_in(job.options) or untracked(job.options, NVCC | NVRTC, "")
     if job.headers or job.has_other_paths or options:
         return False
-    return bool(_below(base, os.path.join(cwd, job.roots[0])))
+    return bool(below(base, os.path.join(cwd, job.roots[0])))
 
 
-def _below(base: str, path: str) -> str | None:
+def below(base: str, path: str) -> str | None:
     """The path, spelled from `base` if it leads through that folder, by a link or not."""
     steps = accumulate(path.split("/"), lambda folder, name: f"{folder}/{name}")
     way_in = next((step for step in steps if _is_same(step or "/", base)), None)
@@ -93,7 +119,7 @@ def _below(base: str, path: str) -> str | None:
 
 def _relative(path: str, base: str, start: str) -> str:
     """os.path.relpath would drop "link/..", and so lead to another folder."""
-    if not os.path.isabs(path) or not (real := _below(base, path)):
+    if not os.path.isabs(path) or not (real := below(base, path)):
         return path
     down, up = ([name for name in text.split("/") if name] for text in (real, start))
     shared = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(down, up, strict=False))))

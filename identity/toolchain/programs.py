@@ -5,17 +5,15 @@ import hashlib
 import os
 import re
 import shlex
-import shutil
-import signal
-import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from identity import forks
 from identity.errors import CompileError, ToolchainError
 from identity.files import FileHashes, Stamp, stamp
+from identity.lazy import cached_property
 from identity.libraries import Binary
-from identity.toolchain import confinement, discovery, scratch
+from identity.toolchain import confinement, discovery
 from identity.toolchain.job import Job, Output, changed_during_compile
 
 # A shell gives these statuses for a program that did not start or was killed. 255 is left out,
@@ -25,6 +23,8 @@ _NOT_RUN = range(126, 255)
 
 def find(tool: str, override: str, package: str) -> discovery.Found:
     def on_path() -> discovery.Found | None:
+        with forks.delayed():
+            import shutil
         path = shutil.which(tool)
         return discovery.Found(os.path.abspath(path), "PATH") if path else None
 
@@ -43,21 +43,21 @@ class Programs:
         hashes: FileHashes,
         wrappers: Mapping[str, Callable[[], str]] = {},
     ) -> None:
-        self._paths, self._wrappers = paths, wrappers
-        self._state = _, answers = self._look()
-        self.parts = (
-            *(_binary(name, path, hashes) for name, path in paths.items()),
-            *(Binary(name, sha256) for name, sha256 in answers.items()),
+        self._paths, self._hashes, self._wrappers = paths, hashes, wrappers
+        self._state = self._look()
+
+    @cached_property
+    def parts(self) -> tuple[Binary, ...]:
+        return (
+            *(_binary(name, path, self._hashes) for name, path in self._paths.items()),
+            *(Binary(name, sha256) for name, sha256 in self._state[1].items()),
         )
 
     def unchanged(self) -> bool:
         return self._look() == self._state
 
     def _look(self) -> tuple[list[Stamp | None], dict[str, str]]:
-        stamps = [
-            stamp(os.stat(path)) if path and os.path.exists(path) else None
-            for path in self._paths.values()
-        ]
+        stamps = [stamp_of(path) if path else None for path in self._paths.values()]
         answers = {name: os.fsencode(ask()) for name, ask in self._wrappers.items()}
         return stamps, {name: hashlib.sha256(text).hexdigest() for name, text in answers.items()}
 
@@ -75,6 +75,8 @@ class Programs:
             if not status and not (output.exists() and output.stat().st_size):
                 raise failure(command, "wrote nothing", log)
         except ToolchainError as error:
+            with forks.delayed():
+                from identity.toolchain import scratch
             with contextlib.suppress(OSError):
                 kept = scratch.keep(os.path.basename(job.name), job.source)
                 raise ToolchainError(f"{error}\nIts input is kept as {kept}") from None
@@ -84,6 +86,13 @@ class Programs:
             raise CompileError(f"{job.name} does not compile for {job.arch}:", log)
         findings = () if self.unchanged() else (changed_during_compile(command[0]),)
         return Output(output.read_bytes(), printable(log), {}, findings=findings)
+
+
+def stamp_of(path: str) -> Stamp | None:
+    try:
+        return stamp(os.stat(path))
+    except OSError:
+        return None
 
 
 def _binary(name: str, path: str | None, hashes: FileHashes) -> Binary:
@@ -97,6 +106,10 @@ def run(
     command: Sequence[str], variables: Mapping[str, str], directory: str = ""
 ) -> tuple[int, str]:
     """The status and all output. Raises ToolchainError if it does not start, crashes or hangs."""
+    # The imports are here, since a hit starts no program.
+    with forks.delayed():
+        import signal
+        import subprocess
     timeout = confinement.timeout()
     try:
         with forks.delayed():
@@ -108,7 +121,7 @@ def run(
                 env=confinement.environment(variables),
                 cwd=directory if os.access(directory, os.X_OK) else None,
                 # With a group of its own, the programs that it starts can be ended with it.
-                process_group=0,
+                process_group=None if confinement.is_in_foreground else 0,
             )
     except OSError as error:
         raise failure(command, f"cannot be started: {error.strerror}", "") from error
@@ -134,9 +147,9 @@ def output_of(command: Sequence[str], variables: Mapping[str, str], directory: s
     return output
 
 
-def version_of(path: str, oldest: tuple[int, int]) -> str:
+def version_of(path: str, oldest: tuple[int, int], variables: Mapping[str, str] = {}) -> str:
     command = [path, "--version"]
-    output = output_of(command, {})
+    output = output_of(command, variables)
     if not (match := re.search(r"release (\d+)\.(\d+), V([\d.]+)", output)):
         raise failure(command, "does not name a CUDA release", output)
     if (int(match[1]), int(match[2])) < oldest:

@@ -27,6 +27,8 @@ _USUAL = ("/tmp", "/var/tmp", "/dev/shm")
 _NAME = re.compile(r"identity-([0-9a-f]{8}|kept)-[0-9a-f]{16}")
 _ABANDONED_AFTER = 24 * 3600  # for a folder whose lock cannot tell
 
+_in_use: set[Path] = set()
+
 
 @contextlib.contextmanager
 def folder() -> Iterator[Path]:
@@ -34,14 +36,22 @@ def folder() -> Iterator[Path]:
     try:
         path, descriptor = _locked_folder()
         try:
+            _in_use.add(path)
             yield path
         finally:
             shutil.rmtree(path, ignore_errors=True)
+            _in_use.discard(path)
             os.close(descriptor)
     except OSError as error:
         if is_the_callers(error):
             raise
         raise ToolchainError(f"a temporary file cannot be written; see TMPDIR: {error}") from error
+
+
+def remove_all() -> None:
+    """For a process that is about to end without waiting for its other threads."""
+    for path in _in_use.copy():
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def keep(name: str, data: bytes) -> Path:

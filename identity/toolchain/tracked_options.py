@@ -47,6 +47,8 @@ NVCC = _names(
     Xfatbin= fdevice-sanitize= split-compile-extended= m= machine= x= v verbose
     forward-unknown-to-host-compiler forward-unknown-to-host-linker forward-unknown-opts
     L= library-path= Xlinker= linker-options= cudart= cudadevrt=
+    dc device-c dw device-w arch= gpu-architecture= ccbin= compiler-bindir= l= library= shared lto
+    Xnvlink= nvlink-options= Xarchive= archive-options= nodlink no-device-link no-align-double
     """
 )
 TILEIRAS = _names("O= opt-level= lineinfo g device-debug sanitize= host-arch= host-os=")
@@ -68,18 +70,32 @@ _PTXAS = _names(
     gno-tensor-memory-access-check make-errors-visible-at-exit
     """
 )
-# These values may be passed on to other programs. The host preprocessor may get warning flags, and
-# flags that only predefine a macro that does not depend on the machine.
+# These are the host compiler's -f flags that name no file and do not depend on the machine.
+_HOST_FEATURES = """
+    PI[CE] pi[ce] plt common visibility.* semantic-interposition function-sections data-sections
+    (debug|file|macro)-prefix-map=.* diagnostics-.* color-diagnostics message-length=.* permissive
+    max-errors=.* template-.* constexpr-.* bracket-depth=.* concepts coroutines char8_t rtti
+    exceptions (asynchronous-)?unwind-tables threadsafe-statics sized-deallocation aligned-new
+    openmp(-simd|=\\w+)? strict-(aliasing|overflow) wrapv (un)?signed-char lax-vector-conversions
+    (fast|trapping|rounding|associative|reciprocal)-math math-errno finite-math-only signed-zeros
+    fp-contract=.* unsafe-math-optimizations tree-.* unroll-loops inline.* builtin.* gnu-unique
+    omit-frame-pointer stack-(protector.*|clash-protection) cf-protection.* abi-version=.*
+    delete-null-pointer-checks optimize-sibling-calls tls-model=.* ident sanitize=\\w+
+"""
+# These values may be passed on to other programs.
 _PASSED_ON = {
     "Xcompiler": re.compile(
-        r"-(W[\w=+-]+|w|O\w*|g\w*|[DU].+|m(?!.*native).+|pthread|pipe|f(no-)?(PI[CE]|pi[ce]"
-        r"|visibility.*|strict-aliasing|openmp|exceptions|rtti|fast-math|omit-frame-pointer"
-        r"|diagnostics-color.*|stack-protector.*|function-sections|data-sections|wrapv))"
+        r"-(W[\w=+-]+|w|O\w*|g(?!en-|split|record)[\w=-]*|[DU].+|m(?!.*native|llvm).+|std=.+|pthread"
+        rf"|pipe|pedantic.*|rdynamic|f(no-)?({'|'.join(_HOST_FEATURES.split())}))"
     ),
     "Xcudafe": re.compile(r"--(diag_\w+(=\w+)?|display_error_number)|\w+"),
     "Xfatbin": re.compile(r"--?compress[\w=-]*"),
 }
 _SHORT_NAMES = {"ptxas-options": "Xptxas", "compiler-options": "Xcompiler"}
+# With one of these, which CMake always gives, nvcc hands an option that it lacks to the host.
+_FORWARDING = re.compile(r"--?forward-unknown-(to-host-compiler|opts)")
+# Their one-letter flag may be followed directly by its value. nvcc has options that begin with -l.
+_ATTACHED = re.compile(r"-([DULO].|t\d|l(?!ib$|ink$|toir|dir).)")
 
 
 def untracked_in(
@@ -105,11 +121,12 @@ def untracked(options: Sequence[str], tracked: frozenset[str], file: str) -> tup
 def _others(options: Sequence[str], tracked: frozenset[str]) -> Iterator[str]:
     for_ptxas: list[str] = []
     rest = [option.strip() for option in reversed(options) if option.strip()]
+    forwards = any(map(_FORWARDING.fullmatch, rest))
     while rest:
         option = rest.pop()
         match = re.fullmatch(r"--?([\w-]+)[=\s]?(.*)", option, re.DOTALL)
         name, value = match.groups() if match else ("", "")
-        if tracked.isdisjoint((name, f"{name}=")) and re.match(r"-([DULO].|t\d)", option):
+        if tracked.isdisjoint((name, f"{name}=")) and _ATTACHED.match(option):
             name, value = option[1], option[2:]
         is_known, has_value = name in tracked, f"{name}=" in tracked
         name = _SHORT_NAMES.get(name, name)
@@ -118,6 +135,9 @@ def _others(options: Sequence[str], tracked: frozenset[str]) -> Iterator[str]:
             option = f"{option} {value}"
         values = re.findall(r"""[^\s,'"]+""", value)
         if not (is_known or has_value):
+            if not (forwards and _PASSED_ON["Xcompiler"].fullmatch(option)):
+                yield option
+        elif value == "native":  # The target is then that of whichever GPU is there.
             yield option
         elif name == "Xptxas":
             for_ptxas += values

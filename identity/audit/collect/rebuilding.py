@@ -13,10 +13,15 @@ from identity.audit.collect.sources import Build
 from identity.audit.model import Source
 from identity.cache.compiling.arguments import make_job
 from identity.cache.compiling.building import unlisted
+from identity.cache.compiling.compilation import obtain
+from identity.cache.local.store import Store
 from identity.errors import IdentityError
 from identity.files import FileHashes
 from identity.findings import Finding, Severity
 from identity.headers.manifest import Reader
+from identity.launcher import jobs
+from identity.launcher.build_record import VARIABLES
+from identity.launcher.command import Command
 from identity.records import from_json, replace, to_json
 from identity.toolchain import placement, scratch
 
@@ -35,7 +40,7 @@ def rebuild(build: Build, source: Source) -> Source:
         return source
     try:
         findings = tuple(_investigate({**build, "arch": source.arch, "kind": source.kind}, source))
-    except IdentityError as error:
+    except (IdentityError, OSError) as error:
         remedy = "Check that the sources and the compiler stay in place during the audit."
         findings = (
             Finding("rebuild-failed", str(error), source.path, None, Severity.ERROR, remedy),
@@ -82,20 +87,28 @@ def _let_the_clock_tick() -> None:
 
 def _build(build: Build, variations: Collection[str]) -> str:
     environment = {**os.environ, "CUDA_CACHE_DISABLE": "1", "CCACHE_DISABLE": "1"}
+    if "variables" in build:  # It is a step of a recorded build.
+        environment = {name: environment[name] for name in environment.keys() - {*VARIABLES}}
+        environment |= build["variables"]
     if _ZONE in variations:  # The zone is more than a day away, so that the date differs too.
         environment["TZ"] = "FAR+24:30" if time.localtime().tm_gmtoff > 0 else "FAR-24:30"
     if _DIRECTORY not in variations:
-        return str(_call(_compile, build, environment))
+        return str(_call(_compile, build, environment, build.get("directory")))
     with scratch.folder() as folder:
-        paths = [os.fspath(path) for path in (build["source"], *build["include_dirs"])]
-        directory = _mirror(Path.cwd(), folder / "moved")
+        directory = _mirror(Path(build.get("directory") or Path.cwd()), folder / "moved")
         (folder / "root").symlink_to("/")
         top = folder / "root"
-        if base := placement.base_folder():  # The base folder moves with the checkout.
+        if base := placement.base_folder(environment):  # The base folder moves with the checkout.
             top = folder / "moved"
             environment["IDENTITY_BASE_DIR"] = f"{top}{base}"
-        paths = [f"{top}{path}" if os.path.isabs(path) else path for path in paths]
-        moved = {**build, "source": paths[0], "include_dirs": paths[1:]}
+
+        def move(path: str | Path) -> str:
+            # A folder outside the base, such as PyTorch's, is where it is for every checkout.
+            stays = not os.path.isabs(path) or (base and not placement.below(base, str(path)))
+            return str(path) if stays else f"{top}{path}"
+
+        moved = build | {name: move(build[name]) for name in ("source", "output") if name in build}
+        moved["include_dirs"] = list(map(move, build["include_dirs"]))
         return str(_call(_compile, moved, environment, directory))
 
 
@@ -126,6 +139,12 @@ def _mirror(directory: Path, top: Path) -> str:
 
 
 def _compile(keywords: Build) -> str:
+    if "nvcc" in keywords:
+        fields = (keywords.get(name) for name in Command._fields)
+        command, store = Command._make(fields), Store(None)
+        tools = jobs.toolchain_for(command, store, os.environ)
+        job = jobs.job_for(command, tools)
+        return obtain(store, tools, job, {}, strict=False, output=command.output).digest
     return cache.compile(Path(keywords.pop("source")), **keywords, cache=False, strict=False).digest
 
 

@@ -5,11 +5,12 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from concurrent import futures
 from os import sched_getaffinity
-from typing import Any
+from typing import Any, TypeVar
 
 from identity import cache, settings, toolchain
 from identity.artifacts import Kind
 from identity.audit.model import Source
+from identity.cache.keys import CompileKey
 from identity.errors import CompileError, IdentityWarning, ToolchainError
 from identity.files import FileHashes
 from identity.findings import Finding, Severity
@@ -20,6 +21,8 @@ from identity.toolchain.options import take
 from identity.toolchain.releases import header_mismatches, mismatches
 
 Build = dict[str, Any]  # the keywords of `identity.compile`, with a Path for a source
+
+T = TypeVar("T")
 
 _USUAL_CAPABILITY = 90
 
@@ -41,7 +44,7 @@ def toolchain_for(name: str, hashes: FileHashes) -> Toolchain:
     if settings.flag("IDENTITY_NO_COMPILER"):
         from identity.cache.compiling.no_compiler import NoCompiler
 
-        return NoCompiler(name, None)
+        return NoCompiler(name)
     return toolchain.select(name, hashes)
 
 
@@ -56,7 +59,7 @@ def with_target(build: Build, tools: Toolchain) -> tuple[Build, Finding | None]:
     return {**build, "arch": arch}, note
 
 
-def in_parallel(work: Callable[[Build], Source], builds: Sequence[Build]) -> tuple[Source, ...]:
+def in_parallel(work: Callable[[T], Source], builds: Sequence[T]) -> tuple[Source, ...]:
     # The warnings are silenced, because the report has the same findings.
     with warnings.catch_warnings(action="ignore", category=IdentityWarning):
         pool = futures.ThreadPoolExecutor(len(sched_getaffinity(0)))
@@ -97,13 +100,18 @@ def describe(artifact: cache.Artifact, path: str) -> Source:
         origin=artifact.origin.value,
         path=path,
         roots=artifact.roots,
-        findings=tuple(_with_remedy(finding, path) for finding in artifact.findings),
+        findings=artifact.findings,
     )
-    if artifact.inputs is None:
-        return source
-    request, manifest = artifact.inputs.request, artifact.inputs.manifest
+    return with_inputs(source, artifact.inputs)
+
+
+def with_inputs(source: Source, inputs: CompileKey | None) -> Source:
+    findings = tuple(_with_remedy(finding, source.path) for finding in source.findings)
+    if inputs is None:
+        return replace(source, findings=findings)
+    request, manifest = inputs.request, inputs.manifest
     used = sorted({int(name.partition(":")[0]) for name in manifest.files})
-    mixed = header_mismatches(request.compiler, [artifact.roots[root] for root in used])
+    mixed = header_mismatches(request.compiler, [source.roots[root] for root in used])
     return replace(
         source,
         compiler=request.compiler.name,
@@ -111,7 +119,7 @@ def describe(artifact: cache.Artifact, path: str) -> Source:
         names=request.names,
         sha256=request.source,
         manifest=manifest,
-        findings=(*source.findings, *mixed),
+        findings=(*findings, *mixed),
     )
 
 

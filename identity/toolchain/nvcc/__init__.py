@@ -1,11 +1,10 @@
-"""nvcc: CUDA C++ to cubin, PTX or fatbin, by way of the host's preprocessor, cicc and ptxas."""
+"""nvcc: CUDA C++ to an object, cubin, PTX or fatbin, through the host compiler, cicc and ptxas."""
 
 import os
-import re
 import shlex
-import shutil
-from collections.abc import Callable
-from itertools import takewhile
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import dropwhile, takewhile
 from pathlib import Path
 
 from identity import forks, settings
@@ -13,161 +12,160 @@ from identity.artifacts import Kind
 from identity.errors import InputError
 from identity.files import FileHashes
 from identity.headers.manifest import Reader
-from identity.toolchain import confinement, discovery, programs, scratch
-from identity.toolchain.job import Analysis, Compiler, Job, Output
-from identity.toolchain.nvcc.commands import (
-    FLAG_VARIABLES,
-    command_line,
-    is_in_place,
-    plan,
-    source_path,
-)
-from identity.toolchain.nvcc.host import Preprocessor, preprocessor
-from identity.toolchain.options import has
+from identity.lazy import cached_property
+from identity.toolchain import confinement, discovery, programs
+from identity.toolchain.job import Analysis, Compiler, Job, Output, changed_during_compile
+from identity.toolchain.nvcc import installation
+from identity.toolchain.nvcc.arguments import FLAG_VARIABLES, HOST_COMPILER
+from identity.toolchain.options import take
 
 _OVERRIDE = "IDENTITY_NVCC"
-_WRAPPER = "nvcc's wrapper"
 VARIABLES = (
     *FLAG_VARIABLES,
     *("NVCC_CCBIN", "CPATH", "CPLUS_INCLUDE_PATH", "GCC_EXEC_PREFIX", "COMPILER_PATH"),
 )
+# These change the output too. `compile` withholds them, and the launcher leaves the work to nvcc.
+UNTRACKED_VARIABLES = (
+    *("INCLUDES", "SYSTEM_INCLUDES", "CUDAFE_FLAGS", "NVVM_FLAGS", "PTXAS_FLAGS", "OCG_FLAGS"),
+    *("NV_NVVM_VERSION", "LLVM_OVERRIDE_PRODUCER", "FINALIZER_USE_LEGACY_ELF_BUILDER"),
+    *("DEPENDENCIES_OUTPUT", "SUNPRO_DEPENDENCIES", "GCC_COMPARE_DEBUG", "CCC_OVERRIDE_OPTIONS"),
+    *("GCC_ROOT", "G++_ROOT", "BINUTILS_ROOT", "EDG_BASE", "compiler-bindir"),
+)
+
+_opened: dict[tuple[object, ...], "Nvcc"] = {}
 
 
-_opened: dict[tuple[str | None, ...], "Nvcc"] = {}
+def find() -> discovery.Found:
+    return programs.find("nvcc", _OVERRIDE, "nvidia-cuda-nvcc")
 
 
-def open_toolchain(hashes: FileHashes) -> "Nvcc":
-    choice = tuple(map(settings.text, (_OVERRIDE, "PATH", *discovery.VARIABLES, *VARIABLES)))
-    if choice not in _opened or not _opened[choice].programs.unchanged():
-        _opened[choice] = Nvcc(programs.find("nvcc", _OVERRIDE, "nvidia-cuda-nvcc"), hashes)
+def open_toolchain(
+    hashes: FileHashes, options: Sequence[str] = (), *, objects: bool = False
+) -> "Nvcc":
+    """`options` may choose the host compiler. For `objects`, more programs are in the identity."""
+    names = _OVERRIDE, "PATH", *discovery.VARIABLES, *VARIABLES
+    choice = *map(settings.text, names), objects, *take(options, *HOST_COMPILER)[0]
+    if choice not in _opened or not _opened[choice].is_current():
+        _opened[choice] = Nvcc(find(), hashes, options, objects=objects)
     return _opened[choice]
 
 
 class Nvcc:
     name = "nvcc"
-    kinds = (Kind.CUBIN, Kind.PTX, Kind.FATBIN)
+    kinds = (Kind.CUBIN, Kind.PTX, Kind.FATBIN, Kind.OBJECT)
 
-    def __init__(self, found: discovery.Found, hashes: FileHashes) -> None:
-        self._path = found.path
-        keyed = confinement.variables(VARIABLES)
+    def __init__(
+        self,
+        found: discovery.Found,
+        hashes: FileHashes,
+        options: Sequence[str] = (),
+        *,
+        objects: bool = False,
+        for_wrappers: Mapping[str, str] = {},
+    ) -> None:
+        """`for_wrappers` are variables that a wrapper gets too, since it is asked what it does."""
+        self._found, self._keyed = found, confinement.variables(VARIABLES)
         # nvcc adds to this path, and were it empty, would load libraries from the working folder.
         libraries = settings.text("LD_LIBRARY_PATH") or os.path.dirname(found.path)
-        self.environment = {**keyed, "LD_LIBRARY_PATH": libraries}
-        # 12.9 is the first release with --frandom-seed.
-        version = programs.version_of(found.path, oldest=(12, 9))
-        listed = programs.output_of([found.path, "--list-gpu-code"], {})
-        self._architectures = tuple(sorted(set(map(int, re.findall(r"sm_(\d+)", listed)))))
-        variables, _, preprocessing = plan([found.path, "-cubin", "kernel.cu"], self.environment)
-        host = shutil.which(preprocessing[0][0], path=variables.get("PATH")) or preprocessing[0][0]
-        # Its folder comes first on the PATH, so the host compiler in the key is the one that runs.
-        self.environment["PATH"] = f"{os.path.dirname(host)}:{os.environ.get('PATH', '')}"
-        proper, is_indirect = self._ask(host)
-        # GCC's driver leaves the work to cc1plus. Other compilers have no such program.
-        files = _files(found.path, variables, host)
-        files["host preprocessor"] = proper[0] if proper else host
-        self._is_wrapped = _WRAPPER in files
-        wrappers: dict[str, Callable[[], str]] = {}
-        if self._is_wrapped:
-            wrappers["nvcc's flags"] = self._steps
-        if is_indirect:
-            wrappers["host compiler's flags"] = lambda: shlex.join(self._ask(host).command)
-        # GCC would name a system header by its real path, and so make links part of the output.
-        self._host_flags = ["-Xcompiler=-fno-canonical-system-headers"] if proper else []
-        self.has_other_paths = bool(wrappers or keyed.keys() - {"NVCC_CCBIN"} or host[0] != "/")
+        closed = {**self._keyed, "LD_LIBRARY_PATH": libraries, "PATH": settings.text("PATH") or ""}
+        start = [found.path, *(f"-ccbin={path}" for path in take(options, *HOST_COMPILER)[0][-1:])]
+        self.installed = installed = installation.find(start, closed, for_wrappers, hashes)
+        self.environment = {**for_wrappers, **closed} if installed.wrappers else closed
+        self.include_dirs = installed.include_dirs
+
+        host = str(installed.files["host compiler"])
+        inside = {**self.environment, "PATH": installed.search_path}
+        questions: dict[str, Callable[[], str]] = {
+            installation.NVCC_FLAGS: partial(installation.nvcc_steps, start, self.environment),
+            installation.HOST_FLAGS: partial(
+                installation.host_steps, host, inside, objects=objects
+            ),
+        }
+        wrappers = {name: questions[name] for name in installed.wrappers}
+        # Clang's flags hold the GCC whose library it uses, which is in none of its files.
+        if installed.clang_flags and installation.HOST_FLAGS not in wrappers:
+            wrappers[installation.HOST_FLAGS] = lambda: installed.clang_flags
+        files = {**installed.files, **(installed.assembler if objects else {})}
         self.programs = programs.Programs(files, hashes, wrappers)
-        self.compiler = Compiler(self.name, self.programs.parts, keyed, version, found.reason)
-        flags = shlex.split(" ".join(variables.get(n, "") for n in ("INCLUDES", "SYSTEM_INCLUDES")))
-        self.include_dirs = tuple(flag.removeprefix("-I") for flag in flags if flag != "-isystem")
+        self._is_wrapped = installation.WRAPPER in files
+        has_variables = self._keyed.keys() - {"NVCC_CCBIN"}
+        self.has_other_paths = bool(installed.wrappers or has_variables or host[0] != "/")
+
+    @cached_property
+    def compiler(self) -> Compiler:
+        version = self.installed.version
+        return Compiler(self.name, self.programs.parts, self._keyed, version, self._found.reason)
+
+    def is_current(self) -> bool:
+        return self.installed.holds() and self.programs.unchanged()
 
     def architectures(self) -> tuple[int, ...]:
-        return self._architectures
+        return self.installed.architectures
 
     def analyse(self, job: Job, reader: Reader) -> Analysis:
-        # The import is here, so that a hit does not pay for it.
+        # The imports are here and in `compile`, so that a hit does not pay for them.
         with forks.delayed():
             from identity.toolchain.nvcc import analysis
         start = self._start(job)
         return analysis.analyse(start, self.environment, job, reader, len(self.include_dirs))
 
     def compile(self, job: Job) -> Output:
+        with forks.delayed():
+            from identity.toolchain import scratch
+            from identity.toolchain.nvcc import intermediates
+            from identity.toolchain.nvcc.commands import command_line, is_in_place
         if job.names:
             raise InputError("name expressions need NVRTC; with nvcc, instantiate in the source")
         with scratch.folder() as folder:
             command = command_line(
                 self._start(job), job, len(self.include_dirs), folder, in_place=is_in_place(job)
             )
-            # GCC then lists the files that it read, beside its output.
+            # The host compiler then lists the files that it read, beside its output.
             command.append("-Xcompiler=-MD")
-            output = self.programs.compile(job, command, self.environment, folder / "out")
-            if job.kind is Kind.FATBIN and os.fsencode(folder) in output.data:
+            # GCC's quotation marks follow the locale, and only those of UTF-8 can be told apart.
+            locale = {"LC_CTYPE": "C.UTF-8"} if job.is_command else {}
+            output = self.programs.compile(job, command, self.environment | locale, folder / "out")
+            if job.kind in (Kind.FATBIN, Kind.OBJECT) and os.fsencode(folder) in output.data:
                 output = self._repack(job, command, folder / "out", output)
-            ptx = output.data if job.kind is Kind.PTX else _intermediate_ptx(folder)
-            return output._replace(read=_prerequisites(folder), ptx=ptx)
+            findings = output.findings
+            if not self.installed.holds():
+                findings = (changed_during_compile(self._found.path),)
+            if job.kind is Kind.OBJECT:
+                findings += intermediates.assembler_inputs(folder, job.name)
+            return output._replace(
+                read=intermediates.prerequisites(folder),
+                ptx=output.data if job.kind is Kind.PTX else intermediates.ptx(folder),
+                findings=findings,
+                included=intermediates.included(folder) if job.is_command else None,
+            )
 
     def _repack(self, job: Job, command: list[str], out: Path, output: Output) -> Output:
         """A fatbin with debug data names the file that nvcc was given, here a temporary copy.
 
-        No option of nvcc overrides that name, so fatbinary's step is repeated with the source's.
+        No option of nvcc overrides that name, so the steps from fatbinary's on are repeated with
+        the source's.
         """
+        from identity.toolchain.nvcc.commands import plan, source_path
+
         variables, steps, _ = plan(command, self.environment, job.directory)
-        for step in steps:
-            if " --ident=" in step:
-                # With --threads, a step ends by redirecting its output.
-                words = takewhile(lambda word: word != ">", shlex.split(step))
-                name = f"--ident={source_path(job)}"
-                packing = [name if word.startswith("--ident=") else word for word in words]
-                packed = self.programs.compile(job, packing, self.environment | variables, out)
-                return packed._replace(log=output.log)
-        return output
+        log, name = output.log, f"--ident={source_path(job)}"
+        for step in dropwhile(lambda step: " --ident=" not in step, steps):
+            # With --threads, a step ends by redirecting its output.
+            words = takewhile(lambda word: word != ">", shlex.split(step))
+            again = [name if word.startswith("--ident=") else word for word in words]
+            output = self.programs.compile(job, again, self.environment | variables, out)
+        return output._replace(log=log)
 
     def _start(self, job: Job) -> list[str]:
         """nvcc spells its own include folders from the path that it is run by.
 
         So where the job has those folders as relative paths, nvcc is run by a relative path too.
         """
-        home = os.path.dirname(self._path)
-        flags = [] if has(job.options, "ccbin", "compiler-bindir") else self._host_flags
+        path, home = self._found.path, os.path.dirname(self._found.path)
+        # GCC would name a system header by its real path, and so make links part of the output.
+        flags = ["-Xcompiler=-fno-canonical-system-headers"] if self.installed.is_gcc else []
         if self._is_wrapped or not self.include_dirs or not self.include_dirs[0].startswith(home):
-            return [self._path, *flags]
+            return [path, *flags]
         spelled = job.roots[-len(self.include_dirs)]
         folder = spelled.removesuffix(self.include_dirs[0].removeprefix(home))
-        moved = os.path.join(folder, os.path.basename(self._path)) if folder != spelled else None
-        return [moved or self._path, *flags]
-
-    def _ask(self, host: str) -> Preprocessor:
-        return preprocessor([host, "-E", "-x", "c++"], self.environment)
-
-    def _steps(self) -> str:
-        """What nvcc would run for a sample job, without the names of its temporary files."""
-        steps = plan([self._path, "-fatbin", "/kernel.cu"], self.environment).steps
-        return re.sub(r'[^"=]*/tmpxft_\w+|tmpxft_\w+', "", "\n".join(steps))
-
-
-def _files(path: str, variables: dict[str, str], host: str) -> dict[str, str | None]:
-    home = variables.get("_HERE_")
-    files = {
-        "nvcc": path,
-        "nvcc.profile": f"{home}/nvcc.profile",
-        "cicc": f"{variables.get('CICC_PATH')}/cicc",
-        "libdevice": f"{variables.get('NVVMIR_LIBRARY_DIR')}/libdevice.10.bc",
-        "ptxas": shutil.which("ptxas", path=variables.get("PATH")),
-        "fatbinary": shutil.which("fatbinary", path=variables.get("PATH")),
-        "host compiler": host,
-    }
-    if os.path.isfile(launched := f"{home}/nvcc") and not os.path.samefile(launched, path):
-        files |= {"nvcc": launched, _WRAPPER: path}
-    return files
-
-
-def _intermediate_ptx(folder: Path) -> bytes | None:
-    if any(folder.glob("*.ltoir")):
-        return None
-    return b"".join(path.read_bytes() for path in sorted(folder.glob("*.ptx"))) or None
-
-
-def _prerequisites(folder: Path) -> frozenset[str]:
-    """The files in the rules that GCC wrote for make."""
-    rules = os.fsdecode(b"".join(path.read_bytes() for path in folder.glob("*.d")))
-    words = re.findall(r"(?:\\[ \t#]|\S)+", rules.replace("\\\n", " "), re.ASCII)
-    paths = (re.sub(r"\\([ \t#])", r"\1", word).replace("$$", "$") for word in words)
-    return frozenset(p for p in paths if not p.endswith(":") and not p.startswith(f"{folder}/"))
+        return [os.path.join(folder, os.path.basename(path)) if folder != spelled else path, *flags]

@@ -1,7 +1,8 @@
-"""Sets the analyser up to do as GCC does when nvcc runs it."""
+"""Sets the analyser up to do as the host compiler does when nvcc runs it."""
 
 import os
 import re
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -12,21 +13,26 @@ from identity.headers.analyser import Analyser
 from identity.headers.dialect import MACRO_PROBE, Dialect
 from identity.headers.manifest import WORKING_FOLDER, Reader, Unreadable, rooted
 from identity.headers.refusal import Refusal
-from identity.headers.search import MEMORY, GccSearch, Header
+from identity.headers.search import MEMORY, ClangSearch, GccSearch, Header
 from identity.toolchain import programs, scratch, tracked_options
 from identity.toolchain.job import Analysis, Job
 from identity.toolchain.nvcc import host
-from identity.toolchain.nvcc.commands import (
-    FLAG_VARIABLES,
-    command_line,
-    is_in_place,
-    memory_folder,
-    plan,
-)
+from identity.toolchain.nvcc.arguments import FLAG_VARIABLES
+from identity.toolchain.nvcc.commands import command_line, is_in_place, memory_folder, plan
 from identity.toolchain.options import SYSTEM_INCLUDE, take
 
 # A wrapper can add these, and with them the preprocessor reads other files, or in another way.
-_NOT_FOLLOWED = re.compile(r"@|-I-$|-remap|-traditional|-fplugin|-fpreprocessed|-fdirectives-only")
+_NOT_FOLLOWED = re.compile(
+    r"@|-I-$|-remap|-traditional|-fplugin|-fpreprocessed|-fdirectives-only"
+    r"|-fmodules|-include-pch|-ivfsoverlay|-fms-compatibility|-load$"
+)
+# For an object, the host compiler runs once more, on generated code that includes these headers.
+# The first has two halves, one for each time that it is included.
+_STUB = b"""#define __CUDA_INCLUDE_COMPILER_INTERNAL_HEADERS__
+#include "crt/host_runtime.h"
+#include "crt/host_runtime.h"
+#include "fatbinary_section.h"
+"""
 _OPTIONS_FILE = re.compile(r"(?<!\S)--?(optf|options-file)\b")
 
 
@@ -37,10 +43,11 @@ def analyse(
     reader: Reader,
     toolkit_roots: int,
 ) -> Analysis:
-    # These variables are read when the compiler is opened, so its identity covers their -ccbin.
     flags = " ".join(environment.get(name, "") for name in FLAG_VARIABLES).split()
-    more = take(flags, "-ccbin", "--compiler-bindir", "-I", "--include-path")[1]
-    if findings := tracked_options.untracked_in(job, tracked_options.NVCC, more):
+    more = take(flags, "-I", "--include-path")[1]
+    # A command's dependency file is written from what is stored with the output.
+    tracked = tracked_options.NVCC | {"MD"} if job.is_command else tracked_options.NVCC
+    if findings := tracked_options.untracked_in(job, tracked, more):
         return Analysis(findings)
     try:
         analysers = _run(start, environment, job, reader, toolkit_roots)
@@ -52,6 +59,7 @@ def analyse(
         tuple(dict.fromkeys(finding for analyser in analysers for finding in analyser.findings)),
         any(analyser.uses_paths for analyser in analysers),
         frozenset(name for analyser in analysers for name in analyser.line_names),
+        frozenset(name for analyser in analysers for name in analyser.probed),
     )
 
 
@@ -62,7 +70,7 @@ def _run(
     reader: Reader,
     toolkit_roots: int,
 ) -> list[Analyser]:
-    """One analysis for each target, as nvcc preprocesses the source once for each."""
+    """One analysis for each run of the preprocessor: one a target, and two for an object's host."""
     in_place, path = is_in_place(job), os.path.join(job.roots[0], job.name)
     # Whether the source is compiled where it lies is part of the manifest.
     seen = None if job.headers else reader.read(rooted(0, job.name))
@@ -73,18 +81,24 @@ def _run(
     analysers = []
     with scratch.folder() as folder:
         whole = command_line(start, job, toolkit_roots, folder, in_place=in_place)
-        _, steps, preprocessing = plan(whole, environment, job.directory)
+        variables, steps, preprocessing = plan(whole, environment, job.directory)
+        environment = {**environment, "PATH": variables.get("PATH", "")}
         if match := _OPTIONS_FILE.search("\n".join(steps)):
             raise Refusal(
                 f"nvcc passes {match[0]} on, whose file is not tracked", "untracked-option"
             )
-        for command in preprocessing:
-            forced, cc1plus = _preprocessor(command, environment, job.directory)
-            run = partial(_ask, cc1plus, environment, job.directory)
+        passes = [(command, main) for command in preprocessing]
+        stub = Header(path, _STUB, None, MEMORY)
+        for step in filter(lambda step: " -c -x c++ " in step, steps):
+            passes.append((shlex.split(step.replace(" -c -x c++ ", " -E -x c++ ")), stub))
+        for command, first in passes:
+            forced, front_end = _preprocessor(command, environment, job.directory)
+            run = partial(_ask, front_end, environment, job.directory)
             report = run("-v", os.devnull)
-            search = _search(report, job, reader, str(memory_folder(folder)), toolkit_roots)
-            analyser = Analyser(_dialect(run, folder / "probe"), search)
-            analyser.run(main, forced=forced, names=(), options=cc1plus)
+            memory, is_gcc = str(memory_folder(folder)), "-cc1" not in front_end
+            search = _search(report, job, reader, memory, toolkit_roots, is_gcc=is_gcc)
+            analyser = Analyser(_dialect(run, folder / "probe", is_gcc=is_gcc), search)
+            analyser.run(first, forced=forced, names=(), options=front_end)
             analysers.append(analyser)
     return analysers
 
@@ -92,11 +106,11 @@ def _run(
 def _preprocessor(
     command: Sequence[str], environment: Mapping[str, str], directory: str
 ) -> tuple[list[str], tuple[str, ...]]:
-    """The headers that are included first, and the rest of the command that GCC's driver runs."""
+    """The headers that are included first, and the rest of the command that the driver runs."""
     # The word before -o is the source, which we leave out.
     words = host.preprocessor(command[: command.index("-o") - 1], environment, directory).command
     if not words:
-        raise Refusal("only GCC is understood as nvcc's host compiler", "compiler-probe")
+        raise Refusal("the host compiler is neither GCC nor Clang", "compiler-probe")
     if word := next(filter(_NOT_FOLLOWED.match, words), None):
         raise Refusal(
             f"the host compiler is given {word}, which is not tracked", "untracked-option"
@@ -106,25 +120,29 @@ def _preprocessor(
     return [*macros_only, *included], rest
 
 
-def _ask(cc1plus: Sequence[str], environment: Mapping[str, str], directory: str, *more: str) -> str:
-    status, output = programs.run([*cc1plus, "-w", *more], environment, directory)
+def _ask(command: Sequence[str], environment: Mapping[str, str], directory: str, *more: str) -> str:
+    status, output = programs.run([*command, "-w", *more], environment, directory)
     if status:
         raise Refusal(f"the host compiler says: {programs.printable(output)[-200:]}")
     return output
 
 
-def _dialect(run: Callable[..., str], probe: Path) -> Dialect:
+def _dialect(run: Callable[..., str], probe: Path, *, is_gcc: bool) -> Dialect:
+    # Without -nostdinc, GCC would read stdc-predef.h where we do not see it.
+    flags = ["-nostdinc"] if is_gcc else []
+
     def preprocess(text: str, mode: str = "-P") -> str:
         probe.write_text(text, "latin-1")
-        # Without -nostdinc, GCC would read stdc-predef.h where we do not see it.
-        return os.fsencode(run("-nostdinc", mode, str(probe))).decode("latin-1")
+        return os.fsencode(run(*flags, mode, str(probe))).decode("latin-1")
 
     dialect = Dialect(preprocess(MACRO_PROBE, "-dM"), preprocess, {})
     dialect.ask_the_usual()
     return dialect
 
 
-def _search(report: str, job: Job, reader: Reader, memory: str, toolkit_roots: int) -> GccSearch:
+def _search(
+    report: str, job: Job, reader: Reader, memory: str, toolkit_roots: int, *, is_gcc: bool
+) -> GccSearch:
     """From the list of folders that `gcc -v` prints."""
     lists = re.search(r'"\.\.\." search .*\n((?: .*\n)*).*<\.\.\.> search .*\n((?: .*\n)*)', report)
     if not lists:
@@ -148,7 +166,7 @@ def _search(report: str, job: Job, reader: Reader, memory: str, toolkit_roots: i
     ignored = map(quoted, re.findall(r'^ignoring \w+ directory "(.*)"$', report, re.MULTILINE))
     given = {MEMORY, *roots[: len(roots) - toolkit_roots]}
     given |= {name(folder) for folder in take(job.options, *SYSTEM_INCLUDE)[0]}
-    return GccSearch(
+    return (GccSearch if is_gcc else ClangSearch)(
         reader,
         {**job.headers, job.name: job.source},
         path,

@@ -8,13 +8,14 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
+from identity.artifacts import Kind
 from identity.errors import InputError, ToolchainError
 from identity.headers.manifest import Unreadable, read_file
 from identity.toolchain import programs, scratch
 from identity.toolchain.job import HIDDEN_PATH, HIDDEN_PATH_DECLARATION, Job
+from identity.toolchain.nvcc.arguments import ShellSyntax
 from identity.toolchain.options import PRE_INCLUDE, SYSTEM_INCLUDE, has, take
 
-FLAG_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 _PATH_MACROS = ("__FILE__", "__BASE_FILE__", "__builtin_FILE()", "__builtin_source_location()")
 
 # nvcc pastes its arguments into shell commands, and quotes only paths and macros, and those badly.
@@ -27,7 +28,7 @@ class Plan(NamedTuple):
 
     variables: dict[str, str]
     steps: list[str]
-    preprocessing: list[list[str]]  # the host preprocessor's commands, one for each target
+    preprocessing: list[list[str]]  # the host preprocessor's commands, one for each pass
 
 
 def command_line(
@@ -37,7 +38,7 @@ def command_line(
     source = source_path(job)
     users = job.roots[1 : len(job.roots) - toolkit_roots]
     _refuse_shell_syntax([source, str(folder), *users, *job.headers], job.options)
-    options = [*job.options, *(f"-I{root}" for root in users)]
+    options = [*job.options, *job.threads, *(f"-I{root}" for root in users)]
     if not has(job.options, "frandom-seed"):
         options.append(f"-frandom-seed={job.seed}")
     if job.hide_paths:
@@ -53,10 +54,18 @@ def command_line(
         options.append(f'-Xcicc=--orig_src_file_name="{source}"')
         source = _write(texts, job.name, source, job.source)
         options = [f"-I{texts}", f'-Xcompiler=-iquote,"{job.roots[0] or "."}"', *options]
+    if "-MD" in job.options:
+        options += ["-MF", str(folder / "rules")]
+    # The front end hashes the source's path into names.
+    path = f"--orig_src_path_name=/{job.seed}"
+    if job.kind is Kind.OBJECT:
+        options += [f"-Xcudafe={path}", f'-Xcompiler=-ffile-prefix-map="{folder}"=.']
+        options += [] if in_place else [f'-Xcudafe=--orig_src_file_name="{source_path(job)}"']
+    phase = "-c" if job.kind is Kind.OBJECT else f"-{job.kind}"
     return [
-        *(*start, f"-{job.kind}", f"-arch={job.arch}", "-x=cu", *options),
-        # cicc hashes the source's path into names, and -G embeds those of intermediate files.
-        *(f"-Xcicc=--orig_src_path_name=/{job.seed}", "-keep", f"-keep-dir={folder}"),
+        *(*start, phase, *([] if job.is_command else [f"-arch={job.arch}"]), "-x=cu", *options),
+        # Objects and -G name the intermediate files, whose names are fixed only if they are kept.
+        *(f"-Xcicc={path}", "-keep", f"-keep-dir={folder}"),
         *("-o", str(folder / "out"), f"./{source}" if source.startswith("-") else source),
     ]
 
@@ -114,7 +123,7 @@ def _refuse_shell_syntax(paths: list[str], options: tuple[str, ...]) -> None:
     )
     for text, unsafe in checks:
         if match := unsafe.search(text):
-            raise InputError(
+            raise ShellSyntax(
                 f"nvcc would hand the {match[0]!r} in {text!r} to a shell; "
                 "do without that character, or use NVRTC"
             )
