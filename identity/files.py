@@ -6,7 +6,6 @@ import os
 import time
 from collections.abc import Callable
 from operator import attrgetter
-from pathlib import Path
 from typing import Any, Protocol
 
 Stamp = tuple[int, int, int, int, int]
@@ -49,7 +48,7 @@ class FileHashes:
     def sha256(self, path: str | os.PathLike[str]) -> str:
         """Raises OSError if the file cannot be read, or changes while it is."""
         now = time.time_ns()
-        with Path(path).open("rb", buffering=0) as file:
+        with open(path, "rb", buffering=0) as file:
             status = os.fstat(file.fileno())
             before = stamp(status)
             known: str | None = self._known.get(before) or self.recall(before)
@@ -73,8 +72,8 @@ class FileHashes:
             self._store.remember(subject, value)
 
 
-def open_aside(path: Path) -> int:
+def open_aside(path: os.PathLike[str]) -> int:
     """To append, under a number that is neither stderr's nor that of the program's next file."""
-    with path.open("ab") as file:
+    with open(path, "ab") as file:
         lowest = min(os.sysconf("SC_OPEN_MAX"), 1024) * 7 // 8
         return fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, lowest)

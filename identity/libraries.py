@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from pathlib import Path
 from typing import NamedTuple
 
 from identity.files import FileHashes
@@ -36,7 +35,7 @@ def mapped(pid: int | str = "self") -> list[Mapped]:
     smaps, which walks the page tables of a training process for seconds.
     """
     files: dict[tuple[str, str], Mapped] = {}
-    with Path(f"/proc/{pid}/maps").open(errors="surrogateescape") as lines:
+    with open(f"/proc/{pid}/maps", errors="surrogateescape") as lines:
         for line in lines:
             fields = line.rstrip("\n").split(maxsplit=5)
             if len(fields) == 6 and fields[5].startswith("/"):

@@ -6,7 +6,6 @@ from functools import lru_cache
 
 from identity import forks, settings, toolchain
 from identity.artifacts import Kind
-from identity.cuda import device
 from identity.errors import InputError
 from identity.files import FileHashes
 from identity.toolchain import placement, target
@@ -121,7 +120,7 @@ def _is_for_several(arch: Targets, kind: Kind, options: tuple[str, ...]) -> bool
     if kind is not Kind.FATBIN or arch is not None:
         return kind is Kind.OBJECT or len(_listed(arch)) > 1
     has_gencode = has(options, "gencode", "generate-code")
-    return has_gencode and not has(options, "arch", "gpu-architecture") and not device.devices()
+    return has_gencode and not has(options, "arch", "gpu-architecture") and not target.has_device()
 
 
 def _one_target(

@@ -7,7 +7,6 @@ import stat
 import weakref
 from collections.abc import Iterator
 from itertools import filterfalse
-from pathlib import Path
 
 from identity.cache.envelope import MAX_BYTES, Damaged
 from identity.errors import StoreError
@@ -18,12 +17,13 @@ _SAFELY = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 class PrivateDirectory:
     def __init__(self, path: str, *, check_ancestors: bool = True) -> None:
         """Open or create it. Raises StoreError, with the remedy, if others could write to it."""
-        self.path, real = path, Path(os.path.realpath(path))
-        for ancestor in (*Path(path).parents, *real.parents) if check_ancestors else ():
+        self.path, real = path, os.path.realpath(path)
+        for ancestor in (*_parents(path), *_parents(real)) if check_ancestors else ():
             _check_ancestor(ancestor)
         # We avoid makedirs, because under umask 0 it would make ancestors that we then refuse.
-        for folder in filterfalse(Path.exists, (*reversed(real.parents), real)):
-            folder.mkdir(mode=0o700 if folder == real else 0o775, exist_ok=True)
+        for folder in filterfalse(os.path.exists, (*reversed(_parents(real)), real)):
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(folder, 0o700 if folder == real else 0o775)
         self._fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
         # The descriptor stays open at exit, because the counters are written then.
         weakref.finalize(self, os.close, self._fd).atexit = False
@@ -108,12 +108,18 @@ class PrivateDirectory:
         return status.f_files > 0 and status.f_favail == 0
 
 
-def _check_ancestor(path: Path) -> None:
+def _parents(path: str) -> list[str]:
+    """Nearest first. Importing pathlib would be a twentieth of a launcher's hit."""
+    parent = os.path.dirname(path)
+    return [] if parent == path else [parent, *_parents(parent)]
+
+
+def _check_ancestor(path: str) -> None:
     with contextlib.suppress(FileNotFoundError):
-        mode = path.stat().st_mode
+        mode = os.stat(path).st_mode
         if mode & stat.S_IWOTH and not mode & stat.S_ISVTX:
             raise StoreError(
-                f"anyone may replace what is in {path}; run: chmod +t {shlex.quote(str(path))}, "
+                f"anyone may replace what is in {path}; run: chmod +t {shlex.quote(path)}, "
                 "or set IDENTITY_CACHE_DIR to a folder elsewhere"
             )
 

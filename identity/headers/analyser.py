@@ -10,7 +10,7 @@ from itertools import accumulate, chain
 from identity.findings import Finding, Severity
 from identity.headers import condition
 from identity.headers.dialect import CLOCKS, PATHS, PROBES, Dialect, Feature
-from identity.headers.lexer import OPENERS, PRAGMAS, TEXT, Item, Lexer, Malformed, Source
+from identity.headers.lexer import OPENERS, PRAGMAS, TEXT, Item, Lexer, Malformed, Memo, Source
 from identity.headers.macros import DIGITS, Expander, Macro, muted, spelling
 from identity.headers.manifest import Unreadable
 from identity.headers.prefilter import Prefilter
@@ -34,14 +34,14 @@ _REPEATABLE = re.compile(
 class Analyser:
     """After `run`, the reader behind `search` has seen every path that can affect the compile."""
 
-    def __init__(self, dialect: Dialect, search: Search) -> None:
+    def __init__(self, dialect: Dialect, search: Search, memo: Memo | None = None) -> None:
         self.findings: list[Finding] = []
         self.uses_paths = False  # the user's code reaches __FILE__ or its like
         self.line_names: set[str] = set()  # the file names that #line directives give
         self.probed: set[str] = set()  # the header names that __has_include asks about
         self._dialect, self._search = dialect, search
         self._budget = Budget()
-        self._lexer = Lexer(dialect.features, self._budget)
+        self._lexer = Lexer(dialect.features, self._budget, memo)
         self._expander = Expander(dialect, self._lexer, self._budget, self._note, self._probe)
         self._macros = self._expander.macros
         pragmas = PRAGMAS if Feature.PUSH_MACRO in dialect.features else ["once"]

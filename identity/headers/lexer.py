@@ -7,7 +7,7 @@ block comment. All three are white space to a token.
 
 import re
 import string
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from identity.headers.dialect import Feature
@@ -49,6 +49,15 @@ class Source(NamedTuple):
     ends: dict[int, int]  # from a conditional's item to the one that ends its group
 
 
+class Memo:
+    """What lexers of one dialect have made of a text. nvcc's passes read mostly the same files."""
+
+    def __init__(self) -> None:
+        self.sources: dict[bytes, Source] = {}
+        self.bare: dict[str, str] = {}
+        self.words: dict[str, frozenset[str]] = {}
+
+
 class Malformed(Refusal):
     def __init__(self, message: str, line: int) -> None:
         super().__init__(message)
@@ -56,8 +65,10 @@ class Malformed(Refusal):
 
 
 class Lexer:
-    def __init__(self, features: frozenset[Feature], budget: Budget) -> None:
-        self._features = features
+    def __init__(
+        self, features: frozenset[Feature], budget: Budget, memo: Memo | None = None
+    ) -> None:
+        self._features, self._memo = features, memo or Memo()
         self._budget = budget
         letter = r"[\w$\x80-\xff]" if Feature.DOLLARS in features else r"[\w\x80-\xff]"
         separator = r"|'\w" if Feature.DIGIT_SEPARATORS in features else ""
@@ -89,15 +100,25 @@ class Lexer:
         """Clean text less its literals, whose words cannot be pasted. `_Pragma` can obey a few."""
         if '"' not in text and "'" not in text:
             return text
+        if text not in self._memo.bare:
+            self._memo.bare[text] = self._without_literals(text)
+        return self._memo.bare[text]
+
+    def _without_literals(self, text: str) -> str:
         pragmas = " ".join(self.word.findall(" ".join(_QUOTED_PRAGMA.findall(text))))
         if _SEPARATOR.search(text):
             kept = (token for token in self.tokens(text) if '"' not in token and "'" not in token)
             return " ".join([*kept, pragmas])
         return f"{_LITERAL.sub(' ', text)} {pragmas}"
 
-    def words(self, bare: str) -> Iterator[list[str]]:
+    def words(self, bare: str) -> Iterator[Collection[str]]:
         """In batches, so that a huge table fits in memory."""
         self._budget.spend(1 + len(bare) // 32)
+        if len(bare) <= _CHUNK:
+            if bare not in self._memo.words:
+                self._memo.words[bare] = frozenset(self.word.findall(bare))
+            yield self._memo.words[bare]
+            return
         start = 0
         while start < len(bare):
             cut = self.word.match(bare, start + _CHUNK)
@@ -107,6 +128,11 @@ class Lexer:
 
     def source(self, data: bytes) -> Source:
         self._budget.earn(len(data))
+        if data not in self._memo.sources:
+            self._memo.sources[data] = self._parse(data)
+        return self._memo.sources[data]
+
+    def _parse(self, data: bytes) -> Source:
         self._budget.spend(len(data) // 64)
         only_cr = b"\n" not in data.rstrip() and b"\r" in data.strip()
         if only_cr and Feature.LONE_CR_ENDS_LINE not in self._features:

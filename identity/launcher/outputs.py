@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cache
 
 from identity.cache import Artifact
@@ -36,26 +36,29 @@ def rules(depfile: Depfile, source: str, headers: Mapping[str, bool]) -> bytes:
 
 def headers_of(artifact: Artifact, respelt: Mapping[str, str], *, is_gcc: bool) -> dict[str, bool]:
     """The paths that plain nvcc would list. `respelt` leads from our paths back to the user's."""
-    real = cache(os.path.realpath)
-
-    def spellings() -> Iterator[tuple[str, bool]]:
-        for name, is_system in (artifact.included or {}).items():
-            path = locate(name, artifact.roots)
-            for ours, given in respelt.items():
-                if f"{path}/".startswith(f"{ours}/"):
-                    path = given + path.removeprefix(ours)
-                    break
-            # GCC prefers the real path of a system header, where that is shorter. ninja needs that,
-            # as it drops "link/.." from a path.
-            if is_system and is_gcc:
-                folder, _, file = path.rpartition("/")
-                path = min(path, f"{real(folder or '.')}/{file}", key=len)
-            yield path, is_system
-
     headers: dict[str, bool] = {}
-    for path, is_system in spellings():
+    for name, is_system in (artifact.included or {}).items():
+        path = locate(name, artifact.roots)
+        if not path.startswith("/"):
+            ours = next((ours for ours in respelt if f"{path}/".startswith(f"{ours}/")), "")
+            path = respelt.get(ours, "") + path.removeprefix(ours)
+        # GCC prefers the real path of a system header, where that is shorter. ninja needs that,
+        # as it drops "link/.." from a path.
+        if is_system and is_gcc:
+            folder, _, file = path.rpartition("/")
+            real = f"{_real(folder)}/{file}"
+            path = real if len(real) < len(path) else path
         headers[path] = is_system and headers.get(path, True)
     return headers
+
+
+@cache
+def _real(folder: str) -> str:
+    """os.path.realpath, with one system call for a folder whose parent is known."""
+    parent, _, name = folder.rpartition("/")
+    if not parent or name in ("", ".", "..") or os.path.islink(folder):
+        return os.path.realpath(folder)
+    return f"{_real(parent)}/{name}"
 
 
 def log_for(log: str, variables: Mapping[str, str]) -> bytes:

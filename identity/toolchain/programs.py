@@ -6,7 +6,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 from identity import forks
 from identity.errors import CompileError, ToolchainError
@@ -15,6 +15,9 @@ from identity.lazy import cached_property
 from identity.libraries import Binary
 from identity.toolchain import confinement, discovery
 from identity.toolchain.job import Job, Output, changed_during_compile
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 # A shell gives these statuses for a program that did not start or was killed. 255 is left out,
 # because ptxas exits with it on a wrong source.
@@ -62,7 +65,7 @@ class Programs:
         return stamps, {name: hashlib.sha256(text).hexdigest() for name, text in answers.items()}
 
     def compile(
-        self, job: Job, command: Sequence[str], variables: Mapping[str, str], output: Path
+        self, job: Job, command: Sequence[str], variables: Mapping[str, str], output: "Path"
     ) -> Output:
         """What the command wrote to `output`, and its log without the name of that folder."""
         variables = {**variables, "TMPDIR": str(output.parent), "PWD": job.pwd}

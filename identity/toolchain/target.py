@@ -3,9 +3,10 @@
 import re
 from collections.abc import Sequence
 from functools import cache
+from types import ModuleType
 
+from identity import forks
 from identity.artifacts import Kind
-from identity.cuda import device
 from identity.errors import DriverError, InputError, ToolchainError
 from identity.toolchain.job import Toolchain
 
@@ -21,7 +22,7 @@ def resolve(toolchain: Toolchain, arch: str | None, kind: Kind) -> tuple[str, Ki
         raise InputError(f"{_title(toolchain)} makes {', '.join(toolchain.kinds)}, but no {kind}")
     if arch is None:
         try:
-            major, minor = _capability(device.current_ordinal())
+            major, minor = _capability(_device().current_ordinal())
         except DriverError as error:
             raise InputError(
                 f'there is no GPU to take the target from; name one, as in arch="sm_90" or '
@@ -74,7 +75,20 @@ def for_device(toolchain: Toolchain, capability: int, kind: Kind) -> tuple[str, 
 
 @cache
 def _capability(ordinal: int) -> tuple[int, int]:
-    return device.describe(ordinal).capability
+    capability: tuple[int, int] = _device().describe(ordinal).capability
+    return capability
+
+
+def has_device() -> bool:
+    return bool(_device().devices())
+
+
+@cache
+def _device() -> ModuleType:
+    """A hit for a named target does not pay for this import."""
+    with forks.delayed():
+        from identity.cuda import device
+    return device
 
 
 def _title(toolchain: Toolchain) -> str:

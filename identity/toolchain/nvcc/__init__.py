@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import dropwhile, takewhile
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 from identity import forks, settings
 from identity.artifacts import Kind
@@ -18,6 +18,9 @@ from identity.toolchain.job import Analysis, Compiler, Job, Output, changed_duri
 from identity.toolchain.nvcc import installation
 from identity.toolchain.nvcc.arguments import FLAG_VARIABLES, HOST_COMPILER
 from identity.toolchain.options import take
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 _OVERRIDE = "IDENTITY_NVCC"
 VARIABLES = (
@@ -139,7 +142,7 @@ class Nvcc:
                 included=intermediates.included(folder) if job.is_command else None,
             )
 
-    def _repack(self, job: Job, command: list[str], out: Path, output: Output) -> Output:
+    def _repack(self, job: Job, command: list[str], out: "Path", output: Output) -> Output:
         """A fatbin with debug data names the file that nvcc was given, here a temporary copy.
 
         No option of nvcc overrides that name, so the steps from fatbinary's on are repeated with

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from identity.errors import IdentityError
 from identity.findings import Finding
 from identity.headers.analyser import Analyser
 from identity.headers.dialect import MACRO_PROBE, Dialect
+from identity.headers.lexer import Memo
 from identity.headers.manifest import WORKING_FOLDER, Reader, Unreadable, rooted
 from identity.headers.refusal import Refusal
 from identity.headers.search import MEMORY, ClangSearch, GccSearch, Header
@@ -78,7 +80,7 @@ def _run(
         main = Header(path, job.source, seen.inode, rooted(0, ""))
     else:
         main = Header(path, job.source, job.name, MEMORY)
-    analysers = []
+    analysers, memos = [], defaultdict[object, Memo](Memo)
     with scratch.folder() as folder:
         whole = command_line(start, job, toolkit_roots, folder, in_place=in_place)
         variables, steps, preprocessing = plan(whole, environment, job.directory)
@@ -97,7 +99,8 @@ def _run(
             report = run("-v", os.devnull)
             memory, is_gcc = str(memory_folder(folder)), "-cc1" not in front_end
             search = _search(report, job, reader, memory, toolkit_roots, is_gcc=is_gcc)
-            analyser = Analyser(_dialect(run, folder / "probe", is_gcc=is_gcc), search)
+            dialect = _dialect(run, folder / "probe", is_gcc=is_gcc)
+            analyser = Analyser(dialect, search, memos[dialect.features])
             analyser.run(first, forced=forced, names=(), options=front_end)
             analysers.append(analyser)
     return analysers
