@@ -45,10 +45,11 @@ class Analyser:
         self._expander = Expander(dialect, self._lexer, self._budget, self._note, self._probe)
         self._macros = self._expander.macros
         pragmas = PRAGMAS if Feature.PUSH_MACRO in dialect.features else ["once"]
-        self._prefilter = Prefilter([*CLOCKS, *PATHS, *PROBES, *pragmas], self._budget)
+        self._always_watched = [*CLOCKS, *PROBES, *pragmas]
+        self._prefilter = Prefilter([*self._always_watched, *PATHS], self._budget)
         self._segments = Segmenter(self._lexer, self._prefilter)
         self._sources: dict[bytes, Source] = {}
-        self._once: dict[Hashable, bytes] = {}
+        self._once: set[Hashable] = set()
         self._pushed: defaultdict[str, list[Macro | None]] = defaultdict(list)
         self._truths: dict[str, bool] = {}
         self._dependents: defaultdict[str, list[str]] = defaultdict(list)  # name -> conditions
@@ -189,7 +190,7 @@ class Analyser:
         """Obey a pragma that steers the preprocessor, and say whether it was one."""
         words = text.split(maxsplit=2)[:2]
         if re.match(r"\s*once\b", text):
-            self._once[self._header.file] = self._header.data
+            self._once |= {self._header.file, self._header.data}
         elif Feature.PUSH_MACRO in self._dialect.features and (match := _MACRO_STACK.match(text)):
             if (name := match[2]) in self._dialect.computed:
                 raise Refusal(f"{match[1]}_macro is used on {name}")
@@ -283,6 +284,9 @@ class Analyser:
 
     def _note(self, name: str) -> None:
         if name in PATHS:
+            # One use settles it. Most of PyTorch's text reaches another, and need not be expanded.
+            if not self.uses_paths:
+                self._prefilter.watch_only(self._always_watched)
             self.uses_paths = True
         elif self._clocks < _MAX_CLOCKS:
             self._clocks += 1

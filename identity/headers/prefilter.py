@@ -4,7 +4,7 @@ Plain text matters only if it can reach one of a few names, such as `__TIME__`. 
 in one of three ways: it is written in the text, it is in the body of a macro that is reached, or
 it is pasted together from words of the text and of macro bodies. So every macro whose body has a
 watched name is watched too, and text that neither has nor can spell a watched name is passed over.
-Nothing is ever forgotten, so a mistake can only lead to needless expansion.
+No macro is ever forgotten, so a mistake can only lead to needless expansion.
 
 The words of macro bodies count as being at hand in all text. That would make `#define N (D*A*E)`
 cast suspicion on every template with a `T`. So a user's macro with such letters is watched instead.
@@ -19,14 +19,23 @@ from identity.headers.refusal import Budget
 class Prefilter:
     def __init__(self, names: Iterable[str], budget: Budget) -> None:
         self._budget = budget
+        self._definitions: list[tuple[str, set[str], bool]] = []
+        self.watch_only(names)
+
+    def watch_only(self, names: Iterable[str]) -> None:
+        """Start again with these names, and with every macro that has been defined so far."""
         self.names: set[str] = set()
         self.pieces: set[str] = set()  # every substring of a watched name
         self._at_hand: defaultdict[str, list[str]] = defaultdict(list)  # word -> macros with it
         self._letters: defaultdict[str, list[str]] = defaultdict(list)  # the same, not at hand
         self._verdicts: dict[frozenset[str], bool] = {}
         self._watch(list(names))
+        definitions, self._definitions = self._definitions, []
+        for macro, words, is_users in definitions:
+            self.define(macro, words, is_users=is_users)
 
     def define(self, macro: str, words: set[str], *, is_users: bool) -> None:
+        self._definitions.append((macro, words, is_users))
         self._budget.spend(len(words))
         watched = not self.names.isdisjoint(words)
         for word in words:

@@ -3,7 +3,8 @@
 import enum
 import os
 import posixpath
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence, Set
+from functools import cache
 from typing import NamedTuple, Protocol
 
 from identity.headers.manifest import WORKING_FOLDER, Reader, locate, rooted
@@ -49,8 +50,11 @@ class Search(Protocol):
     def implicit(self) -> Header | None:
         """The header that is read before any other, without being asked for."""
 
-    def skips(self, header: Header, once: Mapping[Hashable, bytes]) -> bool | None:
-        """Whether `#pragma once` in the files `once` keeps this one out; None if it cannot tell."""
+    def skips(self, header: Header, once: Set[Hashable]) -> bool | None:
+        """Whether `#pragma once` keeps this header out; None if it cannot tell.
+
+        `once` holds each file that has had that pragma, and its content.
+        """
 
 
 def _on_disk(
@@ -94,7 +98,7 @@ class NvrtcSearch:
     def implicit(self) -> None:
         """NVRTC's is part of NVRTC, and its macros are among the predefined ones."""
 
-    def skips(self, header: Header, once: Mapping[Hashable, bytes]) -> bool:
+    def skips(self, header: Header, once: Set[Hashable]) -> bool:
         return header.file in once
 
     def _search(self, name: str, beside: Header | None, first: int) -> Header | None:
@@ -151,6 +155,7 @@ class GccSearch:
         self._reader, self._path, self._quote_only = reader, path, quote_only
         self._memory = {posixpath.normpath(name): data for name, data in memory.items()}
         self._system, self._dropped = system, dropped
+        self._on_path = cache(self._look_on_path)  # Most headers are asked for many times.
 
     def find(self, name: str, includer: Header, *, quoted: bool, onward: bool) -> Header | None:
         if onward and includer.successor is not None:
@@ -170,17 +175,20 @@ class GccSearch:
     def implicit(self) -> Header | None:
         return self._search("stdc-predef.h", None, self._quote_only)
 
-    def skips(self, header: Header, once: Mapping[Hashable, bytes]) -> bool | None:
+    def skips(self, header: Header, once: Set[Hashable]) -> bool | None:
         if header.file in once:
             return True
         # GCC skips an equal copy or not by its mtime, so we cannot tell.
-        return None if header.data in once.values() else False
+        return None if header.data in once else False
 
     def _search(self, name: str, beside: Header | None, first: int) -> Header | None:
         if os.path.isabs(name):
             return self._open(rooted(0, ""), name, None)
         if beside and (header := self._open(beside.folder, name, 0, beside.owner)):
             return header
+        return self._on_path(name, first)
+
+    def _look_on_path(self, name: str, first: int) -> Header | None:
         for folder in self._dropped:
             self._open(folder, name, None)
         for place, folder in enumerate(self._path[first:], start=first):
@@ -211,5 +219,5 @@ class ClangSearch(GccSearch):
     def implicit(self) -> None:
         return None
 
-    def skips(self, header: Header, once: Mapping[Hashable, bytes]) -> bool:
+    def skips(self, header: Header, once: Set[Hashable]) -> bool:
         return header.file in once
