@@ -29,7 +29,6 @@ class Request:
     analyser: int
     revisions: Mapping[str, str]
     is_command: bool = added(default=False)
-    place: str = added(default="")
 
     @classmethod
     def of(cls, job: Job, compiler: Compiler, revisions: Mapping[str, str]) -> "Request":
@@ -46,13 +45,11 @@ class Request:
             analyser=headers.REVISION,
             revisions=revisions,
             is_command=job.is_command,
-            place=job.place,
         )
 
     def seed(self) -> int:
         """For --frandom-seed: the same for the same text, and different for two linked units."""
-        text = _Text(self.source, self.name, self.options, self.headers, self.place)
-        return int(digest(text)[:7], 16)
+        return int(digest(_Text(self.source, self.name, self.options, self.headers))[:7], 16)
 
 
 @record("identity.compile-seed")
@@ -61,7 +58,6 @@ class _Text:
     name: str
     options: tuple[str, ...]
     headers: Mapping[str, str]
-    place: str = added(default="")
 
 
 # No path holds a NUL. None would keep an earlier release that shares the store from reading it.
@@ -74,12 +70,14 @@ class Location:
 
     roots: tuple[str, ...]
     directory: str | None  # the working directory, if that reaches the output
+    place: str | None = added(default=None)  # the job's, if the object's symbols are named after it
 
     def moves(self, job: Job) -> list[tuple[str, str]]:
         """Each of these paths that a compile of `job` would spell otherwise, with that spelling."""
         now = place(job)
         # Without a compiler, a job lacks the last roots, which are the toolkit's.
-        pairs = zip((self.directory, *self.roots), (now.pwd, *now.roots), strict=False)
+        olds, news = (self.place, self.directory, *self.roots), (job.place, now.pwd, *now.roots)
+        pairs = zip(olds, news, strict=False)
         return [(old, new) for old, new in pairs if old not in (None, ANYWHERE, new)]
 
 

@@ -47,11 +47,11 @@ def make_job(
     headers: Mapping[str, str] | None,
     names: Iterable[str],
     *,
-    is_command: bool = False,
+    output: str | None = None,
 ) -> Job:
     """Raises InputError that names the argument at fault.
 
-    With `is_command`, the options alone choose the targets, as they do on nvcc's command line.
+    `output` is given for nvcc's own command line, where the options alone choose the targets.
     """
     folder, name = _split(_texts(name, "name")[0]) if name else ("", "")
     if not isinstance(source, str | bytes):
@@ -71,14 +71,14 @@ def make_job(
         raise InputError(f"there is no kind {kind!r}; choose from {', '.join(tools.kinds)}")
     kind, threads = _KINDS[kind], tuple[str, ...]()
     folders, options = _take(_texts(options, "options"), "-I", "--include-path")
-    if is_command or _is_for_several(arch, kind, options):
+    if is_command := output is not None or _is_for_several(arch, kind, options):
         with forks.delayed():
             from identity.toolchain.nvcc import arguments
         options, threads = arguments.without_threads(options)
-        if not is_command:
+        if output is None:
             named = arguments.targets(options).replace(arguments.NO_TARGET, "")
             options += target.as_options(tools, _listed(arch), kind, named)
-        arch, is_command = arguments.targets(options), True
+        arch = arguments.targets(options)
     else:
         arch, kind, options = _one_target(tools, arch, kind, options)
 
@@ -100,6 +100,8 @@ def make_job(
         is_command=is_command,
         threads=threads,
     )
+    if kind is Kind.OBJECT:
+        job = job._replace(place=placement.place_of(job, output or ""))
     return placement.with_relative_options(job) if options else job
 
 

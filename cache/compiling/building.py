@@ -32,7 +32,8 @@ def build(toolchain: Toolchain, job: Job, on_refusal: Callable[[], None]) -> Bui
     """`on_refusal` is called, from any thread, once the analyser finds that it cannot be cached."""
     job = placement.place(job)
     # Other commands of a build write their outputs into these folders while this one runs.
-    busy = [os.path.join(job.directory, root) for root in ("", *job.roots)]
+    folders = "", *job.roots, *placement.paths_in(job.options)
+    busy = [os.path.join(job.directory, root) for root in folders]
     with contextlib.closing(changes.Clock(busy if job.is_command else [])) as clock:
         return _build(toolchain, job, clock, on_refusal)
 

@@ -1,14 +1,13 @@
 """`compile`: from memory, the store or the remote, and else from the compiler."""
 
 import os
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
 
 from identity import forks, settings
-from identity.artifacts import Kind, Origin
+from identity.artifacts import Origin
 from identity.cache import outcomes, pipeline
 from identity.cache.artifact import Artifact
 from identity.cache.compiling.arguments import PathLike, choose, make_job
@@ -22,9 +21,7 @@ from identity.cache.local.witness import Witness, witness
 from identity.headers.manifest import Reader
 from identity.lazy import cached_property
 from identity.records import digest, replace
-from identity.toolchain import placement
 from identity.toolchain.job import Job, Toolchain
-from identity.toolchain.options import has
 
 
 def compile(
@@ -68,43 +65,17 @@ def compile(
     store = stores.for_compiling() if cache else Store(None)
     tools, options = choose(compiler, store.hashes, arch, kind, options)
     job = make_job(tools, source, name, arch, kind, include_dirs, options, headers, names)
-    return obtain(store, tools, job, spell(revisions), strict=strict)
+    return obtain(store, tools, job, spell(revisions), strict)
 
 
 def obtain(
-    store: Store,
-    tools: Toolchain,
-    job: Job,
-    revisions: Mapping[str, str],
-    *,
-    strict: bool | None,
-    output: str = "",
+    store: Store, tools: Toolchain, job: Job, revisions: Mapping[str, str], strict: bool | None
 ) -> Artifact:
-    """The job's artifact. `output` is the file that it is for."""
     if settings.flag("IDENTITY_NO_COMPILER"):
         with forks.delayed():
             from identity.cache.compiling import no_compiler
-        artifact = no_compiler.serve(store, job, tools.compiler, revisions)
-    else:
-        artifact = Compilation(store, tools, job, revisions).run(strict)
-    if not job.place and needs_place(artifact):
-        job = job._replace(place=placement.place_of(job, output))
-        return obtain(store, tools, job, revisions, strict=strict)
-    return artifact
-
-
-def needs_place(artifact: Artifact) -> bool:
-    """Whether this object could not be linked with another that has the same request.
-
-    nvcc names relocatable device code after the first external definition in it. Where it finds
-    none, it takes its process's number, or else the seed.
-    """
-    if artifact.kind is not Kind.OBJECT or not artifact.inputs:
-        return False
-    if not (module := re.search(rb"__fatbinwrap_\w+_([0-9a-f]{8})\0", artifact.data)):
-        return False
-    request = artifact.inputs.request
-    return int(module[1], 16) == request.seed() or has(request.options, "frandom-seed")
+        return no_compiler.serve(store, job, tools.compiler, revisions)
+    return Compilation(store, tools, job, revisions).run(strict)
 
 
 class Compilation:
@@ -144,8 +115,9 @@ class Compilation:
         """Equal sources in two folders of a build may have other headers, so neither waits."""
         request = self._any_release()
         if self.job.is_command:
-            folder = os.path.abspath(self.job.roots[0])
-            request = replace(request, place=f"{request.place} {folder}")
+            request = replace(
+                request, name=os.path.abspath(f"{self.job.roots[0] or '.'}/{request.name}")
+            )
         return digest(request)
 
     def _from_memory(self) -> Artifact | None:

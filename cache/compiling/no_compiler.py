@@ -62,7 +62,7 @@ class NoCompiler:
 def serve(store: Store, job: Job, compiler: Compiler, revisions: Mapping[str, str]) -> Artifact:
     """The artifact imported last that fits. Raises CacheMissError, which says what differs."""
     request = Request.of(job, compiler, revisions)
-    call = (wanted := digest(request), job.roots)
+    call = (wanted := digest(request), job.roots, job.place)
     held = store.memory.get(call)
     if held and held.witness and held.witness.holds() and _inputs(held.artifact).is_in_place(job):
         return outcomes.hit(store, held.artifact, held.files)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from identity.artifacts import Kind
 from identity.cache.keys import ANYWHERE, Location
 from identity.headers.manifest import WORKING_FOLDER, Reader, locate, rooted
+from identity.records import replace
 from identity.toolchain.job import Analysis, Job, Output
 
 _FILE_DIRECTIVE = re.compile(rb'\t\.file\s+\d+ "((?:[^"\\]|\\.)*)"')
@@ -17,6 +18,15 @@ def location_of(
     job: Job, reader: Reader, analysis: Analysis, output: Output, pathless: bytes | None
 ) -> Location | None:
     """`pathless` is the PTX that the source gives when __FILE__ has no value, if it gives any."""
+    location = _of_paths(job, reader, analysis, output, pathless)
+    if output.names_place:
+        return replace(location or Location((ANYWHERE,) * len(job.roots), None), place=job.place)
+    return location
+
+
+def _of_paths(
+    job: Job, reader: Reader, analysis: Analysis, output: Output, pathless: bytes | None
+) -> Location | None:
     names = [rooted(0, job.name), *(name for name, seen in reader.seen.items() if seen)]
     paths = {name: locate(name, job.roots) for name in names}
     # We cannot read the paths in LTO-IR, nor in the host's debug data, which may be compressed.

@@ -10,10 +10,9 @@ import click
 from identity import settings
 from identity.cache import Artifact, described
 from identity.cache.compiling.arguments import choose, make_job
-from identity.cache.compiling.compilation import needs_place
 from identity.cache.compiling.explain import Explanation, explain
 from identity.cache.keys import Request
-from identity.cache.local import lookup, maintenance
+from identity.cache.local import maintenance
 from identity.cache.local import store as stores
 from identity.cache.local.eviction import Removal
 from identity.cache.local.store import Store
@@ -25,7 +24,6 @@ from identity.launcher import command as commands
 from identity.launcher import jobs
 from identity.launcher.command import Declined
 from identity.records import to_json
-from identity.toolchain import placement
 from identity.toolchain.job import Job, Toolchain
 
 
@@ -119,12 +117,7 @@ def _of_command(store: Store, words: list[str]) -> tuple[Toolchain, Job]:
     command, options = commands.read(words)
     commands.check(command, options, os.environ)
     tools = jobs.toolchain_for(command, store, os.environ)
-    command = jobs.settle(command, tools)
-    job = jobs.job_for(command, tools)
-    found = lookup.find(store, Request.of(job, tools.compiler, {}), job)
-    if found and needs_place(found[0]):
-        job = job._replace(place=placement.place_of(job, command.output))
-    return tools, job
+    return tools, jobs.job_for(jobs.settle(command, tools), tools)
 
 
 def _of_triton(store: Store, source: Path) -> list[Artifact]:

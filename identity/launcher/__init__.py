@@ -42,9 +42,9 @@ def as_nvcc() -> NoReturn:
 
     try:
         path = nvcc.find().path
-        if os.path.samefile(path, sys.argv[0]):
+        if os.path.realpath(path) == os.path.realpath(sys.argv[0]):
             raise IdentityError(f"{path} is this launcher; set IDENTITY_NVCC to the real nvcc")
-    except (IdentityError, OSError) as error:
+    except IdentityError as error:
         process.say(str(error))
         process.end(process.NOT_FOUND)
     wrap([path, *sys.argv[1:]])

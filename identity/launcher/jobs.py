@@ -56,7 +56,7 @@ def settle(command: Command, tools: Toolchain) -> Command:
 def job_for(command: Command, tools: Toolchain) -> Job:
     source, folders, options = _Spelt(command.source), command.include_dirs, command.options
     return make_job(
-        tools, source, None, None, command.kind, folders, options, None, (), is_command=True
+        tools, source, None, None, command.kind, folders, options, None, (), output=command.output
     )
 
 

@@ -69,7 +69,7 @@ def _answer(
         tools = jobs.toolchain_for(command, store, variables)
         command = jobs.settle(command, tools)
         job = jobs.job_for(command, tools)
-        artifact = obtain(store, tools, job, {}, strict=None, output=command.output)
+        artifact = obtain(store, tools, job, {}, strict=None)
     except ShellSyntax as error:
         raise Declined(Reason.SHELL_SYNTAX, str(error)) from None
     except CompileError:

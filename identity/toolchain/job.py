@@ -65,6 +65,7 @@ class Output(NamedTuple):
     findings: tuple[Finding, ...] = ()  # why this run of the compiler cannot be vouched for
     # For a command: the headers of its dependency file, and whether each is a system header.
     included: Mapping[str, bool] | None = None
+    names_place: bool = False  # the job's `place` is in the names of its symbols
 
 
 def changed_during_compile(path: str) -> Finding:

@@ -85,7 +85,7 @@ _HOST_FEATURES = """
 # These values may be passed on to other programs.
 _PASSED_ON = {
     "Xcompiler": re.compile(
-        r"-(W[\w=+-]+|w|O\w*|g(?!en-|split|record)[\w=-]*|[DU].+|m(?!.*native|llvm).+|std=.+|pthread"
+        r"-(W[\w=+-]*|w|O\w*|g(?!en-|split|record)[\w=-]*|[DU].+|m(?!.*native|llvm).+|std=.+|pthread"
         rf"|pipe|pedantic.*|rdynamic|f(no-)?({'|'.join(_HOST_FEATURES.split())}))"
     ),
     "Xcudafe": re.compile(r"--(diag_\w+(=\w+)?|display_error_number)|\w+"),

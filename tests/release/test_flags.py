@@ -7,7 +7,7 @@ from identity.cli import main
 
 # "=" takes a value, "..." may be repeated, and "!" is required. An argument is in angle brackets.
 BUILD = (
-    "-I=... -D=... --option=... --arch= --kind=cubin|ptx|ltoir|fatbin "
+    "-I=... -D=... --option=... --arch= --kind=cubin|ptx|ltoir|fatbin|object "
     "--compiler=nvrtc|nvcc|tileiras --name-expression=..."
 )
 COMMANDS = {
@@ -33,13 +33,16 @@ COMMANDS = {
     "run": "-o= --output= --on-stale=raise|warn -m <script>! <args>...",
     "selftest": "--bench --json",
     "verify": "<signed>! <binaries>... --key=! --json",
+    "wrap": "<words>...!",
 }
 # A release may add a flag, but never change or remove one.
 ADDED = {
+    "audit": {"--build="},
+    "cache explain": {"<arguments>..."},
     "run": {
         *("--rules=", "--trace", "--trace-ops=...", "--pin=", "--strict", "--plan="),
         *("--watch=...", "--policies"),
-    }
+    },
 }
 
 

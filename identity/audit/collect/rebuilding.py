@@ -144,7 +144,7 @@ def _compile(keywords: Build) -> str:
         command, store = Command._make(fields), Store(None)
         tools = jobs.toolchain_for(command, store, os.environ)
         job = jobs.job_for(command, tools)
-        return obtain(store, tools, job, {}, strict=False, output=command.output).digest
+        return obtain(store, tools, job, {}, strict=False).digest
     return cache.compile(Path(keywords.pop("source")), **keywords, cache=False, strict=False).digest
 
 

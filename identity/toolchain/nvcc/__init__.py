@@ -116,7 +116,7 @@ class Nvcc:
         with forks.delayed():
             from identity.toolchain import scratch
             from identity.toolchain.nvcc import intermediates
-            from identity.toolchain.nvcc.commands import command_line, is_in_place
+            from identity.toolchain.nvcc.commands import command_line, is_in_place, linking_seed
         if job.names:
             raise InputError("name expressions need NVRTC; with nvcc, instantiate in the source")
         with scratch.folder() as folder:
@@ -125,6 +125,8 @@ class Nvcc:
             )
             # The host compiler then lists the files that it read, beside its output.
             command.append("-Xcompiler=-MD")
+            if (seed := linking_seed(job, self.environment)) is not None:
+                command += [f"-Xcudafe=--frandom-seed={seed}", f"-Xcicc=--frandom-seed={seed}"]
             # GCC's quotation marks follow the locale, and only those of UTF-8 can be told apart.
             locale = {"LC_CTYPE": "C.UTF-8"} if job.is_command else {}
             output = self.programs.compile(job, command, self.environment | locale, folder / "out")
@@ -140,6 +142,7 @@ class Nvcc:
                 ptx=output.data if job.kind is Kind.PTX else intermediates.ptx(folder),
                 findings=findings,
                 included=intermediates.included(folder) if job.is_command else None,
+                names_place=seed is not None and intermediates.takes_seed(folder, seed),
             )
 
     def _repack(self, job: Job, command: list[str], out: "Path", output: Output) -> Output:

@@ -38,6 +38,12 @@ def included(folder: Path) -> dict[str, bool]:
     return {path: system for path, system in headers.items() if not path.startswith(f"{folder}/")}
 
 
+def takes_seed(folder: Path, seed: int) -> bool:
+    """Whether the name that nvcc gave the device code ends in this seed, or is not known."""
+    names = [path.read_bytes().strip() for path in folder.glob("*.module_id")]
+    return not names or any(name.endswith(b"_%08x" % seed) for name in names)
+
+
 def assembler_inputs(folder: Path, name: str) -> tuple[Finding, ...]:
     """Inline assembly can have the assembler read a file, and no preprocessor sees that."""
     if not any(_ASSEMBLER_INPUT.search(path.read_bytes()) for path in folder.glob("*.cpp4.ii")):
