@@ -43,9 +43,20 @@ MARKED = """#include <v.h>
 const char* host() { return "mark:" V "mark:" PASS "mark:" TEXT(FLAG); }
 __global__ void k(const char** o) { *o = "mark:" PASS; }
 """
-SLOW = """#include <cub/block/block_reduce.cuh>
-__global__ void sum(int* x) { *x = cub::BlockReduce<int, 128>().Sum(x[threadIdx.x]); }
-"""
+# One spends its time on code, and the other on reading headers, which is our worst case.
+TIMED = {
+    "48 kernels": """template <int N> __global__ void k(float* x) {
+        float v = x[threadIdx.x];
+        #pragma unroll
+        for (int i = 0; i < 4; i++) v = sinf(v + N) * powf(v, i) + x[i];
+        x[threadIdx.x] = v;
+    }
+    """
+    + "".join(f"template __global__ void k<{number}>(float*);" for number in range(48)),
+    "CUB": """#include <cub/block/block_reduce.cuh>
+    __global__ void sum(int* x) { *x = cub::BlockReduce<int, 128>().Sum(x[threadIdx.x]); }
+    """,
+}
 
 
 class Project:
@@ -129,16 +140,14 @@ SITUATIONS = {
 def outcome(situation, launcher):
     change = SITUATIONS[situation]
     with project(launcher) as it:
-        files = {"k.cu": MARKED, "second/v.h": '#define V "before"', "first/other.h": ""}
-        files |= {
-            f"{n}.h": '#define PASS "before"' for n in ("host", "first_target", "second_target")
+        passes = "host.h", "first_target.h", "second_target.h"
+        files = {
+            "k.cu": MARKED,
+            "second/v.h": '#define V "before"',
+            **dict.fromkeys(passes, '#define PASS "before"'),
+            **dict.fromkeys(("first/other.h", "options", "flags"), "\n"),
+            "bin/host-g++": f'#!/bin/sh\nexec g++ $(cat {it.folder}/flags) "$@"',
         }
-        files |= {
-            "options": "-DOTHER",
-            "flags": "",
-            "bin/g++": '#!/bin/sh\nexec g++ $(cat flags) "$@"',
-        }
-        files["bin/host-g++"] = files.pop("bin/g++").replace("flags", f"{it.folder}/flags")
         for name, text in files.items():
             it.write(name, text)
         (it.folder / "bin/host-g++").chmod(0o755)
@@ -161,14 +170,19 @@ def stale():
     table(["situation", *LAUNCHERS], rows)
 
 
-def speed(rounds=7):
+def speed():
+    for title, source in TIMED.items():
+        time_source(title, source)
+
+
+def time_source(title, source, rounds=5):
     """They take turns. Each miss has an empty cache, so it also probes and hashes the compiler."""
     misses, hits = ({name: [] for name in ("nvcc", *LAUNCHERS)} for _ in range(2))
     words = ["k.cu", "-o", "k.o", "-MD", "-MF", "k.d", "-O3", "-arch=sm_90"]
     for _ in range(rounds):
         for name in misses:
             with project(name) as it:
-                it.write("k.cu", SLOW)
+                it.write("k.cu", source)
                 time.sleep(1.1)
                 misses[name].append(it.time(words))
                 hits[name] += [it.time(words) for _ in range(3) if name != "nvcc"]
@@ -185,7 +199,7 @@ def speed(rounds=7):
         ["miss", *(f"{median(misses[n]) / bare:.2f} x" for n in LAUNCHERS)],
         ["miss, CPU time", *(f"{median(misses[n], 1) / cpu:.2f} x" for n in LAUNCHERS)],
     ]
-    table([f"bare nvcc takes {bare:.1f} s", *LAUNCHERS], rows)
+    table([f"{title}, {bare:.1f} s with bare nvcc", *LAUNCHERS], rows)
 
 
 def crowd(count=64):
