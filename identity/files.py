@@ -2,6 +2,7 @@
 
 import fcntl
 import hashlib
+import io
 import os
 import time
 from collections.abc import Callable
@@ -48,7 +49,7 @@ class FileHashes:
     def sha256(self, path: str | os.PathLike[str]) -> str:
         """Raises OSError if the file cannot be read, or changes while it is."""
         now = time.time_ns()
-        with open(path, "rb", buffering=0) as file:
+        with io.FileIO(path) as file:
             status = os.fstat(file.fileno())
             before = stamp(status)
             known: str | None = self._known.get(before) or self.recall(before)
@@ -74,6 +75,6 @@ class FileHashes:
 
 def open_aside(path: os.PathLike[str]) -> int:
     """To append, under a number that is neither stderr's nor that of the program's next file."""
-    with open(path, "ab") as file:
+    with io.FileIO(path, "ab") as file:
         lowest = min(os.sysconf("SC_OPEN_MAX"), 1024) * 7 // 8
         return fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, lowest)

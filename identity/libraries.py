@@ -1,5 +1,6 @@
 """The identity of a shared library or program, and of what a process really has mapped."""
 
+import io
 import os
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -35,9 +36,10 @@ def mapped(pid: int | str = "self") -> list[Mapped]:
     smaps, which walks the page tables of a training process for seconds.
     """
     files: dict[tuple[str, str], Mapped] = {}
-    with open(f"/proc/{pid}/maps", errors="surrogateescape") as lines:
-        for line in lines:
-            fields = line.rstrip("\n").split(maxsplit=5)
+    # The program may have mocked `open`.
+    with io.FileIO(f"/proc/{pid}/maps") as maps:
+        for line in os.fsdecode(maps.readall()).split("\n"):
+            fields = line.split(maxsplit=5)
             if len(fields) == 6 and fields[5].startswith("/"):
                 span, permissions, _, _, inode, path = fields
                 if (path, inode) not in files:

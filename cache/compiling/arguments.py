@@ -77,6 +77,12 @@ def make_job(
         options, threads = arguments.without_threads(options)
         if output is None:
             named = arguments.targets(options).replace(arguments.NO_TARGET, "")
+            if (
+                arch
+                and has(options, "arch", "gpu-architecture")
+                and _listed(arch) != _listed(named)
+            ):
+                raise InputError(f"the options ask for {named}; name the targets once, as arch")
             options += target.as_options(tools, _listed(arch), kind, named)
         arch = arguments.targets(options)
     else:
@@ -114,7 +120,9 @@ _take = lru_cache(maxsize=1024)(take)
 def _listed(arch: Targets) -> list[str]:
     if isinstance(arch, list | tuple):
         return [each for item in arch for each in _listed(item)]
-    return [] if arch is None else str(arch).split(",")
+    if not isinstance(arch, str | None):
+        raise InputError(f"there is no target {arch!r}; name one such as sm_90")
+    return [] if arch is None else arch.split(",")
 
 
 def _is_for_several(arch: Targets, kind: Kind, options: tuple[str, ...]) -> bool:

@@ -19,6 +19,7 @@ from identity.cache.local.store import Store
 from identity.cli import flags, fleet
 from identity.cli.terminal import amount, print_json, print_table, say, size
 from identity.errors import InputError
+from identity.findings import Finding
 from identity.headers.manifest import Reader
 from identity.launcher import command as commands
 from identity.launcher import jobs
@@ -87,23 +88,19 @@ def explain_source(
     """
     store = stores.current()
     store.require()
-    if arguments:
-        try:
-            tools, job = _of_command(store, [source, *arguments])
-        except Declined as declined:
-            if as_json:
-                answer = Explanation(False, None, (str(declined),))
-                return print_json({**to_json(answer), "findings": []})
-            return say(f"This command is left to nvcc: {declined}")
-        source = job.name
-    elif builds := _of_triton(store, Path(source)):
+    if not arguments and (builds := _of_triton(store, Path(source))):
         return _explain_builds(store, builds, as_json)
-    else:
-        asked = build["arch"], build["kind"], build["options"]
-        tools, build["options"] = choose(build.pop("compiler"), store.hashes, *asked)
-        job = make_job(tools, Path(source), name=None, headers=None, **build)
-    answer = explain(store, Request.of(job, tools.compiler, {}), job)
-    findings = () if answer.hit else tools.analyse(job, Reader(job.roots)).findings
+    try:
+        if arguments:
+            source, answer, findings = _of_command(store, [source, *arguments])
+        else:
+            asked = build["arch"], build["kind"], build["options"]
+            tools, build["options"] = choose(build.pop("compiler"), store.hashes, *asked)
+            job = make_job(tools, Path(source), name=None, headers=None, **build)
+            answer, findings = _of_job(store, tools, job)
+    except Declined as declined:
+        answer, findings = Explanation(False, None, (f"it is left to nvcc: {declined}",)), ()
+        source = "This command"
     if as_json:
         return print_json({**to_json(answer), "findings": findings})
     if answer.hit:
@@ -113,11 +110,17 @@ def explain_source(
     return say("\n  ".join((f"{source} misses.{nearest}", *lines)))
 
 
-def _of_command(store: Store, words: list[str]) -> tuple[Toolchain, Job]:
+def _of_job(store: Store, tools: Toolchain, job: Job) -> tuple[Explanation, tuple[Finding, ...]]:
+    answer = explain(store, Request.of(job, tools.compiler, {}), job)
+    return answer, () if answer.hit else tools.analyse(job, Reader(job.roots)).findings
+
+
+def _of_command(store: Store, words: list[str]) -> tuple[str, Explanation, tuple[Finding, ...]]:
     command, options = commands.read(words)
     commands.check(command, options, os.environ)
     tools = jobs.toolchain_for(command, store, os.environ)
-    return tools, jobs.job_for(jobs.settle(command, tools), tools)
+    with jobs.in_base_folder(command, tools):
+        return command.source, *_of_job(store, tools, jobs.job_for(command, tools))
 
 
 def _of_triton(store: Store, source: Path) -> list[Artifact]:

@@ -15,7 +15,6 @@ from identity.launcher import process
 
 def wrap(words: Sequence[str]) -> NoReturn:
     """Do what this command would do, and exit as it would. Its first word is nvcc."""
-    directory = os.open(".", os.O_PATH)
     try:
         process.prepare()
         from identity.launcher import serving
@@ -31,7 +30,6 @@ def wrap(words: Sequence[str]) -> NoReturn:
         process.say(f"nvcc runs without the cache: {cause}")
         status = None
     if status is None:
-        os.fchdir(directory)
         process.become(words)
     process.end(status)
 
@@ -42,9 +40,13 @@ def as_nvcc() -> NoReturn:
 
     try:
         path = nvcc.find().path
-        if os.path.realpath(path) == os.path.realpath(sys.argv[0]):
-            raise IdentityError(f"{path} is this launcher; set IDENTITY_NVCC to the real nvcc")
     except IdentityError as error:
-        process.say(str(error))
+        path = "nvcc"
+        # With this setting, what was imported from a bundle needs no nvcc.
+        if not os.environ.get("IDENTITY_NO_COMPILER"):
+            process.say(str(error))
+            process.end(process.NOT_FOUND)
+    if os.path.realpath(path) == os.path.realpath(sys.argv[0]):
+        process.say(f"{path} is this launcher; set IDENTITY_NVCC to the real nvcc")
         process.end(process.NOT_FOUND)
     wrap([path, *sys.argv[1:]])

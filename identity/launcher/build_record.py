@@ -51,7 +51,6 @@ class Step:
 def add(folder: str, command: Command, artifact: Artifact) -> None:
     step = replace(
         _step(command),
-        options=artifact.options,
         sha256=artifact.digest,
         **{name: getattr(artifact, name) for name in ("size", "findings", "key", "origin")},
         inputs=artifact.inputs,

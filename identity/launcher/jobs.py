@@ -1,8 +1,9 @@
 """From a command to the toolchain and the job that `identity.compile` would have."""
 
+import contextlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from identity import settings
 from identity.artifacts import Kind
@@ -39,18 +40,19 @@ def toolchain_for(command: Command, store: Store, variables: Mapping[str, str]) 
     )
 
 
-def settle(command: Command, tools: Toolchain) -> Command:
-    """Go to the base folder, if the build is outside it and nothing refers to where the build is.
+@contextlib.contextmanager
+def in_base_folder(command: Command, tools: Toolchain) -> Iterator[str]:
+    """Enter the base folder, if the build is outside it and nothing refers to where the build is.
 
-    Paths from there are the same in every checkout. The command is returned as it is then.
+    Paths from there are the same in every checkout. It gives the folder, or "" if we stay.
     """
     paths = command.source, *command.include_dirs, *placement.paths_in(command.options)
-    if tools.has_other_paths or not (base := placement.base_to_enter(paths)):
-        return command
-    output, depfile = os.path.join(os.getcwd(), command.output), command.depfile
-    depfile = depfile and depfile._replace(path=os.path.join(os.getcwd(), depfile.path))
-    os.chdir(base)
-    return command._replace(output=output, depfile=depfile)
+    base = placement.base_to_enter(paths)
+    if not base or (isinstance(tools, Nvcc) and not tools.runs_anywhere()):
+        yield ""
+        return
+    with contextlib.chdir(base):
+        yield base
 
 
 def job_for(command: Command, tools: Toolchain) -> Job:

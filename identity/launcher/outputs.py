@@ -35,7 +35,10 @@ def rules(depfile: Depfile, source: str, headers: Mapping[str, bool]) -> bytes:
 
 
 def headers_of(artifact: Artifact, respelt: Mapping[str, str], *, is_gcc: bool) -> dict[str, bool]:
-    """The paths that plain nvcc would list. `respelt` leads from our paths back to the user's."""
+    """The paths that plain nvcc would list. `respelt` leads from our paths back to the user's.
+
+    Its entry for "" goes before any other relative path.
+    """
     headers: dict[str, bool] = {}
     for name, is_system in (artifact.included or {}).items():
         path = locate(name, artifact.roots)

@@ -1,7 +1,6 @@
 """One command: answered from the cache, compiled into it, or declined and counted."""
 
 import contextlib
-import os
 from collections.abc import Mapping, Sequence
 
 from identity import settings
@@ -32,17 +31,16 @@ def serve(words: Sequence[str]) -> int | None:
     """The exit status, or None if nvcc is to take over."""
     confinement.is_in_foreground, outcomes.warns_of_findings = True, False
     store, variables, command = stores.for_compiling(), process.environment(), None
-    directory = placement.working_directory()
     records = settings.text("IDENTITY_BUILD_RECORD")
-    records = records and os.path.join(directory, settings.expand_home(records))
+    records = records and settings.expand_home(records)
     try:
         command, options = commands.read(words)
         commands.check(command, options, variables)
-        settled, artifact = _answer(command, store, variables)
+        artifact = _answer(command, store, variables)
         if records:
             from identity.launcher import build_record
 
-            build_record.add(records, settled, artifact)
+            build_record.add(records, command, artifact)
         return 0
     except Declined as declined:
         store.counts[f"uncached.{declined.reason}"] += 1
@@ -50,7 +48,6 @@ def serve(words: Sequence[str]) -> int | None:
             return None
         from identity.launcher import build_record
 
-        os.chdir(directory)
         return build_record.run(records, words, command, declined)
     except (CacheMissError, UncacheableError):
         raise
@@ -62,14 +59,12 @@ def serve(words: Sequence[str]) -> int | None:
             counters.flush(store, _SECONDS_FOR_COUNTS)
 
 
-def _answer(
-    command: Command, store: Store, variables: Mapping[str, str]
-) -> tuple[Command, Artifact]:
+def _answer(command: Command, store: Store, variables: Mapping[str, str]) -> Artifact:
     try:
         tools = jobs.toolchain_for(command, store, variables)
-        command = jobs.settle(command, tools)
-        job = jobs.job_for(command, tools)
-        artifact = obtain(store, tools, job, {}, strict=None)
+        with jobs.in_base_folder(command, tools) as base:
+            job = jobs.job_for(command, tools)
+            artifact = obtain(store, tools, job, {}, strict=None)
     except ShellSyntax as error:
         raise Declined(Reason.SHELL_SYNTAX, str(error)) from None
     except CompileError:
@@ -80,10 +75,11 @@ def _answer(
     if command.depfile:
         given = placement.paths_in(command.options)
         respelt = dict(zip(placement.paths_in(job.options), given, strict=True))
+        respelt[""] = base and f"{base}/"
         is_gcc = not isinstance(tools, Nvcc) or tools.installed.is_gcc
         headers = outputs.headers_of(artifact, respelt, is_gcc=is_gcc)
         outputs.write(command.depfile.path, outputs.rules(command.depfile, command.source, headers))
     with contextlib.suppress(OSError), open(2, "wb", closefd=False) as stderr:
         stderr.write(outputs.log_for(artifact.log, variables))
     outputs.write(command.output, artifact.data)
-    return command, artifact
+    return artifact

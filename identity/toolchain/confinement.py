@@ -11,7 +11,7 @@ DEFAULT_TIMEOUT = 1800  # The unit is seconds. A CUTLASS kernel can take many mi
 PASSED_ON = ("PATH", "LD_LIBRARY_PATH", "HOME", "TZ", "SOURCE_DATE_EPOCH")
 
 # The launcher sets this. A compiler then stays in its process group, so that a terminal and a build
-# tool can stop it, and has no time limit unless the user has set one.
+# tool can stop it, and has no time limit.
 is_in_foreground = False
 
 
@@ -25,8 +25,9 @@ def environment(keyed: Mapping[str, str]) -> dict[str, str]:
 
 
 def timeout() -> float | None:
-    default = 0 if is_in_foreground else DEFAULT_TIMEOUT
-    return settings.seconds("IDENTITY_COMPILE_TIMEOUT", default) or None
+    if is_in_foreground:
+        return None
+    return settings.seconds("IDENTITY_COMPILE_TIMEOUT", DEFAULT_TIMEOUT) or None
 
 
 def stopped_after(seconds: float) -> str:

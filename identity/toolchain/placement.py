@@ -5,7 +5,7 @@ the compiler. Paths below IDENTITY_BASE_DIR become relative, which hides the che
 """
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, takewhile
 
 from identity import forks, settings
@@ -50,12 +50,16 @@ def with_relative_options(job: Job) -> Job:
     def respell(path: str) -> str:
         return path if path in job.headers else _relative(path, base, cwd)
 
-    options = replace_values(job.options, _PATH_FLAGS, respell)
+    options = with_paths(job.options, respell)
     return job if options == job.options else job._replace(options=options, directory=cwd)
 
 
 def paths_in(options: Sequence[str]) -> list[str]:
     return take(options, *_PATH_FLAGS)[0]
+
+
+def with_paths(options: Sequence[str], change: Callable[[str], str]) -> tuple[str, ...]:
+    return replace_values(options, _PATH_FLAGS, change)
 
 
 def base_to_enter(paths: Sequence[str]) -> str | None:
@@ -69,11 +73,19 @@ def place_of(job: Job, output: str) -> str:
     """Where an object comes from and goes to, in words that are the same in another checkout."""
     cwd, base = working_directory(), base_folder()
     paths = [os.path.join(job.roots[0], job.name), output]
-    if base:
-        paths = [_relative(os.path.join(cwd, path), base, base) for path in paths]
-    elif not job.roots[0]:  # A recursive make gives the same command in each of its folders.
+    paths = [_relative(path, base, base) for path in paths] if base else paths
+    # A recursive make gives the same command in each of its folders, which must tell them apart.
+    if top := base or _checkout_of(cwd):
+        paths.append(_relative(cwd, top, top))
+    elif not job.roots[0]:
         paths.append(cwd)
     return ", ".join(paths)
+
+
+def _checkout_of(folder: str) -> str | None:
+    if os.path.exists(f"{folder}/.git"):
+        return folder
+    return _checkout_of(parent) if (parent := os.path.dirname(folder)) != folder else None
 
 
 def working_directory() -> str:

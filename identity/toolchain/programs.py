@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 # A shell gives these statuses for a program that did not start or was killed. 255 is left out,
 # because ptxas exits with it on a wrong source.
 _NOT_RUN = range(126, 255)
+_SECONDS_TO_END = 2
 
 
 def find(tool: str, override: str, package: str) -> discovery.Found:
@@ -132,8 +133,12 @@ def run(
         try:
             output = os.fsdecode(process.communicate(timeout=timeout)[0])
         except BaseException as error:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                if confinement.is_in_foreground:
+                    # It has had the signal too. With its pipe closed, it could not tidy up.
+                    process.communicate(timeout=_SECONDS_TO_END)
+                else:
+                    os.killpg(process.pid, signal.SIGKILL)
             if not isinstance(error, subprocess.TimeoutExpired):
                 raise
             what = confinement.stopped_after(error.timeout)

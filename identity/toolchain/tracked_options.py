@@ -44,7 +44,7 @@ NVCC = _names(
     code= gpu-code= e= entries= default-stream= keep-device-functions res-usage resource-usage
     Wdefault-stream-launch Wmissing-launch-bounds Wext-lambda-captures-this no-compress
     compress-mode= reloc-ptx relocatable-ptx allow-unsupported-compiler gencode= generate-code=
-    Xfatbin= fdevice-sanitize= split-compile-extended= m= machine= x= v verbose
+    Xfatbin= fatbin-options= fdevice-sanitize= split-compile-extended= m= machine= x= v verbose
     forward-unknown-to-host-compiler forward-unknown-to-host-linker forward-unknown-opts
     L= library-path= Xlinker= linker-options= cudart= cudadevrt=
     dc device-c dw device-w arch= gpu-architecture= ccbin= compiler-bindir= l= library= shared lto
@@ -80,18 +80,23 @@ _HOST_FEATURES = """
     (fast|trapping|rounding|associative|reciprocal)-math math-errno finite-math-only signed-zeros
     fp-contract=.* unsafe-math-optimizations tree-.* unroll-loops inline.* builtin.* gnu-unique
     omit-frame-pointer stack-(protector.*|clash-protection) cf-protection.* abi-version=.*
-    delete-null-pointer-checks optimize-sibling-calls tls-model=.* ident sanitize=\\w+
+    delete-null-pointer-checks optimize-sibling-calls tls-model=.* ident merge-.* var-tracking.*
+    clang-abi-compat=.*
 """
 # These values may be passed on to other programs.
 _PASSED_ON = {
     "Xcompiler": re.compile(
         r"-(W[\w=+-]*|w|O\w*|g(?!en-|split|record)[\w=-]*|[DU].+|m(?!.*native|llvm).+|std=.+|pthread"
-        rf"|pipe|pedantic.*|rdynamic|f(no-)?({'|'.join(_HOST_FEATURES.split())}))"
+        rf"|pipe|pedantic.*|rdynamic|-noexecstack|fno-lto|f(no-)?({'|'.join(_HOST_FEATURES.split())}))"
     ),
-    "Xcudafe": re.compile(r"--(diag_\w+(=\w+)?|display_error_number)|\w+"),
+    "Xcudafe": re.compile(r"--(diag_\w+(=\w+)?|display_error_number|promote_warnings)|\w+"),
     "Xfatbin": re.compile(r"--?compress[\w=-]*"),
 }
-_SHORT_NAMES = {"ptxas-options": "Xptxas", "compiler-options": "Xcompiler"}
+_SHORT_NAMES = {
+    "ptxas-options": "Xptxas",
+    "compiler-options": "Xcompiler",
+    "fatbin-options": "Xfatbin",
+}
 # With one of these, which CMake always gives, nvcc hands an option that it lacks to the host.
 _FORWARDING = re.compile(r"--?forward-unknown-(to-host-compiler|opts)")
 # Their one-letter flag may be followed directly by its value. nvcc has options that begin with -l.

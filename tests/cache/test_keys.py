@@ -34,6 +34,7 @@ def test_every_field_is_in_the_key():
         "compiler": replace(COMPILER, parts=(Binary("libnvrtc", "ab"),)),
         "analyser": 2,
         "revisions": {"r": "1"},
+        "is_command": True,
     }
     manifests = {"files": {"1:a.h": "cd"}, "absent": (), "aliases": {"1:b.h": "1:a.h"}}
     assert requests.keys() == attrs.fields_dict(Request).keys()
@@ -42,6 +43,7 @@ def test_every_field_is_in_the_key():
         KEY,
         replace(KEY, location=Location(("",), None)),
         replace(KEY, location=Location(("",), "/")),
+        replace(KEY, location=Location(("",), None, "k.cu, k.o")),
         *(replace(KEY, request=replace(REQUEST, **{n: v})) for n, v in requests.items()),
         *(replace(KEY, manifest=replace(MANIFEST, **{n: v})) for n, v in manifests.items()),
     ]

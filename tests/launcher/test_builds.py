@@ -27,8 +27,10 @@ from torch.utils.cpp_extension import load_inline
 CUDA = '''
 #include <ATen/core/Tensor.h>
 #include <torch/library.h>
+namespace {
 __global__ void add(float* x) { x[threadIdx.x] += threadIdx.x; }
 void ramp(at::Tensor x) { TORCH_CHECK(x.is_cuda()); add<<<1, x.numel()>>>(x.data_ptr<float>()); }
+}
 TORCH_LIBRARY(ours, m) { m.def("ramp", ramp); }
 '''
 load_inline("ours", "", CUDA, is_python_module=False, no_implicit_headers=True)

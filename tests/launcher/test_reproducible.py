@@ -29,18 +29,34 @@ FILES = {
     "build/other": "",
 }
 # It defines nothing external, so two copies can be in one program.
-REGISTRAR = """#include <stdio.h>
+REGISTRAR = """int add(int (*)());
 namespace {
 __device__ int calls;
-__global__ void k(int* o) { *o = ++calls; }
-int ran = [] {
+template <class T> __global__ void k(T* o) { *o = ++calls; }
+int run() {
     int *o, result = 0;
     cudaMalloc(&o, 4);
     k<<<1, 1>>>(o);
     cudaMemcpy(&result, o, 4, cudaMemcpyDeviceToHost);
-    return printf("%d", result);
-}();
+    return result;
 }
+int added = add(run);
+}
+"""
+COUNTER = """int add(int (*)());
+#ifdef NAMED
+__device__ int only_on_the_device;
+#endif
+namespace {
+struct Counter { virtual int next() { static int calls; return ++calls; } };
+template <class T> int run() { return T().next(); }
+int added = add(run<Counter>);
+}
+"""
+MAIN = """#include <stdio.h>
+int (*runs[9])(), count;
+int add(int (*run)()) { return runs[count++] = run, 0; }
+int main() { while (count) printf("%d", runs[--count]()); }
 """
 
 
@@ -67,10 +83,14 @@ def test_so_do_absolute_paths_below_the_base_folder(build):
     results = []
     for top in checkout("mine"), checkout("pip-install-x1y2"):
         os.makedirs(folder := build.format(top), exist_ok=True)
-        results.append(made(*arguments(top), "-g", cwd=folder, IDENTITY_BASE_DIR=top))
+        write({f"{top}/first.h": '#include "second.h"', f"{top}/second.h": ""})
+        words = *arguments(top), "-g", "-include", f"{top}/first.h"
+        settings = {"IDENTITY_BASE_DIR": top, "NVCC_PREPEND_FLAGS": "-ccbin=g++"}
+        results.append(made(*words, cwd=folder, **settings))
         rules = Path(folder, "out.d").read_text().replace("\\", " ").split()
         assert rules[:3] == ["out", ":", f"{top}/src/k.cu"]
         assert rules[-2:] == [f"{top}/inc/where.h", f"{top}/sys/system.h"]
+        assert all(Path(folder, path).is_file() for path in rules[2:])
     assert results[1] == (results[0][0], True)
 
 
@@ -83,19 +103,29 @@ def test_without_either_an_object_has_its_own_paths_and_serves_other_build_folde
 
 def equal_objects(text, *options):
     """One text in two folders, twice from one, and as a recursive make compiles it."""
-    write({"a/k.cu": text, "b/k.cu": text})
-    places = [(".", "a/k.cu", "1.o"), (".", "a/k.cu", "2.o"), ("a", "k.cu", "k.o")]
-    places.append(("b", "k.cu", "k.o"))
+    write({"a/src/k.cu": text, "b/src/k.cu": text, "main.cpp": MAIN, ".git": ""})
+    places = [(".", "a/src/k.cu", "1.o"), (".", "a/src/k.cu", "2.o")]
+    places += [("a", "src/k.cu", "k.o"), ("b", "src/k.cu", "k.o")]
     for cwd, source, output in places:
         wrap(*options, "-arch=sm_80", source, "-o", output, cwd=cwd)
     assert stats().uncached == {}
     return [os.path.join(cwd, output) for cwd, _, output in places]
 
 
-def test_equal_relocatable_objects_link():
-    objects = equal_objects(
-        "static __global__ void k() {} static void* p = (void*)k;", "-dc", *LEAN
-    )
+@pytest.mark.parametrize(("host", "macro"), [("g++", "-DNAMED"), ("clang++", "-UNAMED")])
+def test_equal_objects_are_one_entry_and_each_has_its_own_anonymous_namespace(host, macro):
+    if not shutil.which(host):
+        pytest.skip(f"needs {host}")
+    objects = equal_objects(COUNTER, "-c", "-ccbin", host, macro, *LEAN)
+    assert len({Path(path).read_bytes() for path in objects}) == stats().misses == 1
+    runtime = Path(nvcc()).parent.parent / "lib/libcudart_static.a"
+    run("g++", "main.cpp", *objects, runtime, "-ldl", "-lrt", "-pthread", "-o", "program")
+    assert run("./program").stdout == b"1111"
+
+
+@pytest.mark.parametrize("option", ["-rdc=true", "-ewp"])
+def test_equal_objects_for_the_devices_linker_have_different_names(option):
+    objects = equal_objects(COUNTER, "-c", option, *LEAN)
     run(nvcc(), "-dlink", "-arch=sm_80", *objects, "-cudadevrt=none", "-o", "linked.o")
     run("ld", "-r", *objects, "linked.o", "-o", "all.o")
 
@@ -103,7 +133,6 @@ def test_equal_relocatable_objects_link():
 @pytest.mark.gpu
 @pytest.mark.parametrize("phase", ["-c", "-dc"])
 def test_equal_objects_run_with_a_state_of_their_own(phase):
-    write({"main.cpp": "int main() {}"})
     run(nvcc(), "-arch=sm_80", "main.cpp", *equal_objects(REGISTRAR, phase), "-o", "program")
     assert run("./program").stdout == b"1111"
 

@@ -33,7 +33,7 @@ def test_what_is_meant_for_another_program_is_not_taken():
         (tracked_options.NVRTC, ["--made-up"], "--made-up"),
         (tracked_options.NVRTC, ["-Xptxas", "-v,-optf=more"], "-Xptxas -optf=more"),
         (tracked_options.NVCC, ["-w", "other.cu"], "-w other.cu"),
-        (tracked_options.NVCC, ["-ccbin=/opt/gcc"], "-ccbin=/opt/gcc"),
+        (tracked_options.NVCC, ["-ccbin=/opt/gcc", "-ldir=/opt"], "-ldir=/opt"),
         (tracked_options.NVCC, ["-Xcompiler", "-Wall,-march=native"], "-Xcompiler -march=native"),
         (tracked_options.NVCC, ["-Xcompiler", "-Ihost"], "-Xcompiler -Ihost"),
         (tracked_options.NVCC, ["-Xcudafe", "--preinclude=a.h"], "-Xcudafe --preinclude=a.h"),

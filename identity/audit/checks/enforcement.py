@@ -31,6 +31,7 @@ CODES = frozenset(
     rule-unchecked run-unfinished stale-replay store-unsafe store-unwritable target-assumed
     triton-unbounded unbounded-source unknown-compiler unknown-directory unknown-input
     unreadable-header untracked-option varying-setting volatile-macro worker-unseen
+    left-to-nvcc output-changed
     """.split()  # noqa: SIM905
 )
 _DRIFT_SHOWN = 20

@@ -109,6 +109,8 @@ def _build(build: Build, variations: Collection[str]) -> str:
 
         moved = build | {name: move(build[name]) for name in ("source", "output") if name in build}
         moved["include_dirs"] = list(map(move, build["include_dirs"]))
+        if base:
+            moved["options"] = placement.with_paths(tuple(build["options"]), move)
         return str(_call(_compile, moved, environment, directory))
 
 
@@ -143,8 +145,8 @@ def _compile(keywords: Build) -> str:
         fields = (keywords.get(name) for name in Command._fields)
         command, store = Command._make(fields), Store(None)
         tools = jobs.toolchain_for(command, store, os.environ)
-        job = jobs.job_for(command, tools)
-        return obtain(store, tools, job, {}, strict=False).digest
+        with jobs.in_base_folder(command, tools):
+            return obtain(store, tools, jobs.job_for(command, tools), {}, strict=False).digest
     return cache.compile(Path(keywords.pop("source")), **keywords, cache=False, strict=False).digest
 
 

@@ -17,7 +17,7 @@ from identity.findings import Finding, Severity
 from identity.records import digest, replace
 from identity.toolchain import target
 from identity.toolchain.job import Compiler, Toolchain
-from identity.toolchain.options import take
+from identity.toolchain.options import has, take
 from identity.toolchain.releases import header_mismatches, mismatches
 
 Build = dict[str, Any]  # the keywords of `identity.compile`, with a Path for a source
@@ -51,6 +51,8 @@ def toolchain_for(name: str, hashes: FileHashes) -> Toolchain:
 def with_target(build: Build, tools: Toolchain) -> tuple[Build, Finding | None]:
     """For a machine with no GPU: the build with a target, and a note if we picked it."""
     if build["arch"] or take(tuple(build["options"]), "-arch", "--gpu-architecture")[0]:
+        return build, None
+    if build["kind"] == Kind.OBJECT and has(build["options"], "gencode", "generate-code"):
         return build, None
     known = tools.architectures()
     arch = f"sm_{_USUAL_CAPABILITY if _USUAL_CAPABILITY in known else min(known)}"

@@ -18,6 +18,7 @@ from identity.toolchain.job import Analysis, Compiler, Job, Output, changed_duri
 from identity.toolchain.nvcc import installation
 from identity.toolchain.nvcc.arguments import FLAG_VARIABLES, HOST_COMPILER
 from identity.toolchain.options import take
+from identity.toolchain.placement import paths_in
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -85,14 +86,22 @@ class Nvcc:
             ),
         }
         wrappers = {name: questions[name] for name in installed.wrappers}
-        # Clang's flags hold the GCC whose library it uses, which is in none of its files.
-        if installed.clang_flags and installation.HOST_FLAGS not in wrappers:
-            wrappers[installation.HOST_FLAGS] = lambda: installed.clang_flags
+        if flags := installed.host_flags[objects]:
+            wrappers[installation.HOST_FLAGS] = lambda: flags
         files = {**installed.files, **(installed.assembler if objects else {})}
         self.programs = programs.Programs(files, hashes, wrappers)
         self._is_wrapped = installation.WRAPPER in files
         has_variables = self._keyed.keys() - {"NVCC_CCBIN"}
-        self.has_other_paths = bool(installed.wrappers or has_variables or host[0] != "/")
+        self.has_other_paths = bool(wrappers or has_variables or host[0] != "/")
+
+    def runs_anywhere(self) -> bool:
+        """Whether no wrapper, variable or program's path can refer to the working directory."""
+        words = " ".join(self._keyed.get(name, "") for name in FLAG_VARIABLES).split()
+        paths = [self._found.path, str(self.installed.files["host compiler"]), *paths_in(words)]
+        paths += [p for value in take(words, "-I", "--include-path")[0] for p in value.split(",")]
+        for name in self._keyed.keys() - {*FLAG_VARIABLES, "NVCC_CCBIN"}:
+            paths += self._keyed[name].split(":")
+        return not self.installed.wrappers and all(map(os.path.isabs, paths))
 
     @cached_property
     def compiler(self) -> Compiler:
@@ -115,8 +124,8 @@ class Nvcc:
     def compile(self, job: Job) -> Output:
         with forks.delayed():
             from identity.toolchain import scratch
-            from identity.toolchain.nvcc import intermediates
-            from identity.toolchain.nvcc.commands import command_line, is_in_place, linking_seed
+            from identity.toolchain.nvcc import intermediates, objects
+            from identity.toolchain.nvcc.commands import command_line, is_in_place
         if job.names:
             raise InputError("name expressions need NVRTC; with nvcc, instantiate in the source")
         with scratch.folder() as folder:
@@ -125,24 +134,20 @@ class Nvcc:
             )
             # The host compiler then lists the files that it read, beside its output.
             command.append("-Xcompiler=-MD")
-            if (seed := linking_seed(job, self.environment)) is not None:
-                command += [f"-Xcudafe=--frandom-seed={seed}", f"-Xcicc=--frandom-seed={seed}"]
-            # GCC's quotation marks follow the locale, and only those of UTF-8 can be told apart.
+            command += objects.naming_options(job, self.environment)
+            # GCC's quotation marks follow the locale. Those of UTF-8 can be made plain later.
             locale = {"LC_CTYPE": "C.UTF-8"} if job.is_command else {}
             output = self.programs.compile(job, command, self.environment | locale, folder / "out")
             if job.kind in (Kind.FATBIN, Kind.OBJECT) and os.fsencode(folder) in output.data:
                 output = self._repack(job, command, folder / "out", output)
-            findings = output.findings
             if not self.installed.holds():
-                findings = (changed_during_compile(self._found.path),)
+                output = output._replace(findings=(changed_during_compile(self._found.path),))
             if job.kind is Kind.OBJECT:
-                findings += intermediates.assembler_inputs(folder, job.name)
+                output = objects.finish(job, self.environment, folder, output)
             return output._replace(
                 read=intermediates.prerequisites(folder),
                 ptx=output.data if job.kind is Kind.PTX else intermediates.ptx(folder),
-                findings=findings,
                 included=intermediates.included(folder) if job.is_command else None,
-                names_place=seed is not None and intermediates.takes_seed(folder, seed),
             )
 
     def _repack(self, job: Job, command: list[str], out: "Path", output: Output) -> Output:

@@ -11,7 +11,7 @@ from identity.toolchain import tracked_options
 
 FLAG_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 HOST_COMPILER = ("-ccbin", "--compiler-bindir")
-NO_TARGET = "default"
+NO_TARGET = "nvcc's default"
 
 # The long names of the options that we act on.
 _SHORT_NAMES = {
@@ -79,9 +79,11 @@ def without_files(words: Sequence[str]) -> tuple[str, ...]:
 
 def without_threads(words: Sequence[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The other options, and then --threads, which changes no output."""
-    options = list(parse(words))
-    others = (word for option in options if option.name != "t" for word in option.words)
-    threads = (word for option in options if option.name == "t" for word in option.words)
+    others, threads = list[str](), list[str]()
+    for option in parse(words):
+        (threads if option.name == "t" and str(option.value).isdigit() else others).extend(
+            option.words
+        )
     return tuple(others), tuple(threads)
 
 

@@ -3,7 +3,6 @@
 import os
 import re
 import shlex
-import zlib
 from collections.abc import Mapping, Sequence
 from itertools import product
 from pathlib import Path
@@ -14,12 +13,10 @@ from identity.errors import InputError, ToolchainError
 from identity.headers.manifest import Unreadable, read_file
 from identity.toolchain import programs, scratch
 from identity.toolchain.job import HIDDEN_PATH, HIDDEN_PATH_DECLARATION, Job
-from identity.toolchain.nvcc.arguments import FLAG_VARIABLES, ShellSyntax
+from identity.toolchain.nvcc.arguments import ShellSyntax
 from identity.toolchain.options import PRE_INCLUDE, SYSTEM_INCLUDE, has, take
 
 _PATH_MACROS = ("__FILE__", "__BASE_FILE__", "__builtin_FILE()", "__builtin_source_location()")
-
-_RELOCATABLE = re.compile(r"(?<!\S)--?(dc|device-c|(rdc|relocatable-device-code)[= ]true)\b")
 
 # nvcc pastes its arguments into shell commands, and quotes only paths and macros, and those badly.
 _UNSAFE_IN_MACRO = re.compile(r'[$`\n]|\\(?:["\\]|$)')
@@ -71,18 +68,6 @@ def command_line(
         *(f"-Xcicc={path}", "-keep", f"-keep-dir={folder}"),
         *("-o", str(folder / "out"), f"./{source}" if source.startswith("-") else source),
     ]
-
-
-def linking_seed(job: Job, environment: Mapping[str, str]) -> int | None:
-    """The seed that tells relocatable device code from an equal copy in the same program.
-
-    nvcc names such code after its first external definition. Only where it finds none does it take
-    the seed, or without one, the number of its process.
-    """
-    words = [*job.options, *(environment.get(name, "") for name in FLAG_VARIABLES)]
-    if not (job.place and _RELOCATABLE.search(" ".join(words))):
-        return None
-    return zlib.crc32(os.fsencode(job.place), job.seed) >> 1
 
 
 def plan(command: list[str], environment: Mapping[str, str], directory: str = "") -> Plan:

@@ -18,7 +18,8 @@ _LIBRARY = re.compile(r"^\s*(libclang-cpp|libLLVM|libbfd|libopcodes)\S* => (/.*)
 
 class Preprocessor(NamedTuple):
     command: list[str]  # cc1plus or `clang -cc1`, with no source; empty for any other compiler
-    is_indirect: bool  # something other than the compiler's own driver had a say in that
+    is_wrapped: bool = False  # a program other than the compiler's own driver had a say in that
+    settings: Sequence[str] = ()  # the files that had: GCC's specs, or Clang's configuration
 
     @property
     def is_clang(self) -> bool:
@@ -30,15 +31,15 @@ def preprocessor(
 ) -> Preprocessor:
     report = _dry_run(command, environment, directory)
     if not (line := _FRONT_END.search(report)):
-        return Preprocessor([], is_indirect=False)
+        return Preprocessor([])
     words = shlex.split(line[0])
     words.remove("/dev/null")
     if "-cc1" in words:
-        is_plain = "Configuration file:" not in report
-        is_plain &= os.path.realpath(words[0]) == os.path.realpath(command[0])
+        is_plain = os.path.realpath(words[0]) == os.path.realpath(command[0])
     else:
-        is_plain = report.startswith(f"Using built-in specs.\nCOLLECT_GCC={command[0]}\n")
-    return Preprocessor(words, is_indirect=not is_plain or _is_script(command[0]))
+        is_plain = f"\nCOLLECT_GCC={command[0]}\n" in report
+    settings = re.findall(r"^(?:Reading specs from|Configuration file:) (.*)", report, re.MULTILINE)
+    return Preprocessor(words, not is_plain or _is_script(command[0]), settings)
 
 
 def object_steps(host: str, environment: Mapping[str, str]) -> list[list[str]]:

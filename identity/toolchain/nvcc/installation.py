@@ -17,7 +17,7 @@ from identity.toolchain import programs
 WRAPPER = "nvcc's wrapper"
 NVCC_FLAGS, HOST_FLAGS = "nvcc's flags", "host compiler's flags"
 # The store's answers are filed under this. Raise it when `Installation` or its meaning changes.
-_REVISION = 1
+_REVISION = 2
 
 
 class Installation(NamedTuple):
@@ -28,7 +28,9 @@ class Installation(NamedTuple):
     is_gcc: bool
     files: Mapping[str, str | None]
     assembler: Mapping[str, str | None]  # the files that only an object needs
-    clang_flags: str  # empty for any other host compiler
+    # What the host compiler runs, without and with objects, where its programs alone do not decide
+    # that: it has a file of settings, or is Clang, which chooses among the installed GCCs.
+    host_flags: tuple[str, str]
     wrappers: tuple[str, ...]  # the flags that a wrapper may change at any time, by name
     paths: tuple[str, ...]
     stamps: tuple[Stamp | None, ...]
@@ -101,8 +103,12 @@ def _probe(start: Sequence[str], environment: Mapping[str, str]) -> Installation
         wrappers.append(NVCC_FLAGS)
     # GCC's driver leaves the work to cc1plus. Other compilers have no such program.
     files["host preprocessor"] = front_end.command[0] if front_end.command else host
-    if front_end.is_indirect:
+    host_flags = "", ""
+    if front_end.is_wrapped:
         wrappers.append(HOST_FLAGS)
+    elif front_end.is_clang or front_end.settings:
+        host_flags = shlex.join(front_end.command), host_steps(host, inside, objects=True)
+        paths += front_end.settings
     if front_end.is_clang:
         files |= hosts.libraries(front_end.command[0], inside)
     assembler = hosts.assembler(host, inside)
@@ -121,7 +127,7 @@ def _probe(start: Sequence[str], environment: Mapping[str, str]) -> Installation
         is_gcc=bool(front_end.command) and not front_end.is_clang,
         files=files,
         assembler=for_objects,
-        clang_flags=shlex.join(front_end.command) if front_end.is_clang else "",
+        host_flags=host_flags,
         wrappers=tuple(wrappers),
         paths=tuple(paths),
         stamps=tuple(map(programs.stamp_of, paths)),

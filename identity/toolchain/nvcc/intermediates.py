@@ -5,12 +5,8 @@ import os
 import re
 from pathlib import Path
 
-from identity.findings import Finding
-
 # The preprocessor marks the start of a header with a 1, and that of a system header with 1 3.
 _ENTERED = re.compile(rb'\n# 1 "((?!<)(?:[^"\\\n]|\\.)*)" 1( 3)?')
-# The directive must be followed by the escaped quote of a file's name, as it is inside `asm`.
-_ASSEMBLER_INPUT = re.compile(rb'\.inc(?:bin|lude)(?:\s|\\t|")+(?:\\"|[\w./])')
 
 
 def ptx(folder: Path) -> bytes | None:
@@ -36,17 +32,3 @@ def included(folder: Path) -> dict[str, bool]:
             header = os.fsdecode(codecs.escape_decode(quoted)[0])
             headers[header] = headers.get(header, True) and bool(system)
     return {path: system for path, system in headers.items() if not path.startswith(f"{folder}/")}
-
-
-def takes_seed(folder: Path, seed: int) -> bool:
-    """Whether the name that nvcc gave the device code ends in this seed, or is not known."""
-    names = [path.read_bytes().strip() for path in folder.glob("*.module_id")]
-    return not names or any(name.endswith(b"_%08x" % seed) for name in names)
-
-
-def assembler_inputs(folder: Path, name: str) -> tuple[Finding, ...]:
-    """Inline assembly can have the assembler read a file, and no preprocessor sees that."""
-    if not any(_ASSEMBLER_INPUT.search(path.read_bytes()) for path in folder.glob("*.cpp4.ii")):
-        return ()
-    message = "inline assembly reads a file with .incbin or .include, which is not tracked"
-    return (Finding("unbounded-source", message, name),)

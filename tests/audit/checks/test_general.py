@@ -146,6 +146,7 @@ def test_the_rules_know_every_code_that_a_report_can_hold():
         "identity/audit",
         "identity/headers",
         "identity/integrations",
+        "identity/launcher",
         "identity/toolchain",
         "cache",
     )
