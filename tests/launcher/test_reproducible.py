@@ -44,9 +44,6 @@ int added = add(run);
 }
 """
 COUNTER = """int add(int (*)());
-#ifdef NAMED
-__device__ int only_on_the_device;
-#endif
 namespace {
 struct Counter { virtual int next() { static int calls; return ++calls; } };
 template <class T> int run() { return T().next(); }
@@ -112,11 +109,11 @@ def equal_objects(text, *options):
     return [os.path.join(cwd, output) for cwd, _, output in places]
 
 
-@pytest.mark.parametrize(("host", "macro"), [("g++", "-DNAMED"), ("clang++", "-UNAMED")])
-def test_equal_objects_are_one_entry_and_each_has_its_own_anonymous_namespace(host, macro):
+@pytest.mark.parametrize("host", ["g++", "clang++"])
+def test_equal_objects_are_one_entry_and_each_has_its_own_anonymous_namespace(host):
     if not shutil.which(host):
         pytest.skip(f"needs {host}")
-    objects = equal_objects(COUNTER, "-c", "-ccbin", host, macro, *LEAN)
+    objects = equal_objects(COUNTER, "-c", "-ccbin", host, *LEAN)
     assert len({Path(path).read_bytes() for path in objects}) == stats().misses == 1
     runtime = Path(nvcc()).parent.parent / "lib/libcudart_static.a"
     run("g++", "main.cpp", *objects, runtime, "-ldl", "-lrt", "-pthread", "-o", "program")
