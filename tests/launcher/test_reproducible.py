@@ -115,8 +115,9 @@ def test_equal_objects_are_one_entry_and_each_has_its_own_anonymous_namespace(ho
         pytest.skip(f"needs {host}")
     objects = equal_objects(COUNTER, "-c", "-ccbin", host, *LEAN)
     assert len({Path(path).read_bytes() for path in objects}) == stats().misses == 1
-    runtime = Path(nvcc()).parent.parent / "lib/libcudart_static.a"
-    run("g++", "main.cpp", *objects, runtime, "-ldl", "-lrt", "-pthread", "-o", "program")
+    # The wheels have their libraries where nvcc does not look.
+    libraries = Path(nvcc()).parent.parent / "lib"
+    run(nvcc(), "-nodlink", "main.cpp", *objects, f"-L{libraries}", "-o", "program")
     assert run("./program").stdout == b"1111"
 
 
