@@ -6,23 +6,24 @@ from functools import lru_cache
 
 from identity import forks, settings, toolchain
 from identity.artifacts import Kind
+from identity.cache.compiling import targets
+from identity.cache.compiling.targets import Targets
 from identity.errors import InputError
 from identity.files import FileHashes
-from identity.toolchain import placement, target
+from identity.toolchain import placement
 from identity.toolchain.job import Job, Toolchain
-from identity.toolchain.options import WHITE_SPACE, has, take
+from identity.toolchain.options import WHITE_SPACE, take
 
 MAX_SOURCE_BYTES = 64 << 20
 
 PathLike = str | os.PathLike[str]
-Targets = str | Sequence[str] | None
 
 
 def choose(
     compiler: str, hashes: FileHashes, arch: Targets, kind: str, options: Iterable[str]
 ) -> tuple[Toolchain, tuple[str, ...]]:
     """The toolchain for these arguments, and the options with those from nvcc's options files."""
-    options = _texts(options, "options")
+    options = _texts(options, "options") if options else ()
     if compiler == "nvcc":
         with forks.delayed():
             from identity.toolchain import nvcc
@@ -30,7 +31,7 @@ def choose(
     if settings.flag("IDENTITY_NO_COMPILER"):
         with forks.delayed():
             from identity.cache.compiling.no_compiler import NoCompiler
-        return NoCompiler(compiler, *_listed(arch)), options
+        return NoCompiler(compiler, *targets.listed(arch)), options
     if compiler == "nvcc":
         return nvcc.open_toolchain(hashes, options, objects=kind == Kind.OBJECT), options
     return toolchain.select(compiler, hashes), options
@@ -69,24 +70,20 @@ def make_job(
 
     if kind not in _KINDS:
         raise InputError(f"there is no kind {kind!r}; choose from {', '.join(tools.kinds)}")
-    kind, threads = _KINDS[kind], tuple[str, ...]()
-    folders, options = _take(_texts(options, "options"), "-I", "--include-path")
-    if is_command := output is not None or _is_for_several(arch, kind, options):
+    kind, options, threads = _KINDS[kind], _texts(options, "options"), _NO_THREADS
+    folders: Sequence[str] = ()
+    if options:
+        folders, options = _take(options, "-I", "--include-path")
+    wanted = targets.listed(arch)
+    if is_command := output is not None or targets.need_options(wanted, kind, options):
         with forks.delayed():
             from identity.toolchain.nvcc import arguments
-        options, threads = arguments.without_threads(options)
         if output is None:
-            named = arguments.targets(options).replace(arguments.NO_TARGET, "")
-            if (
-                arch
-                and has(options, "arch", "gpu-architecture")
-                and _listed(arch) != _listed(named)
-            ):
-                raise InputError(f"the options ask for {named}; name the targets once, as arch")
-            options += target.as_options(tools, _listed(arch), kind, named)
+            options = targets.as_options(tools, wanted, kind, options)
+        options, threads = arguments.without_threads(options)
         arch = arguments.targets(options)
     else:
-        arch, kind, options = _one_target(tools, arch, kind, options)
+        arch, kind, options = targets.one(tools, wanted, kind, options)
 
     searched = (*_texts(include_dirs, "include_dirs"), *folders)
     if searched:
@@ -106,41 +103,16 @@ def make_job(
         is_command=is_command,
         threads=threads,
     )
-    if kind is Kind.OBJECT:
+    if is_command and kind is Kind.OBJECT:
         job = job._replace(place=placement.place_of(job, output or ""))
     return placement.with_relative_options(job) if options else job
 
 
 _KINDS = {kind.value: kind for kind in Kind}
+_NO_THREADS: tuple[str, ...] = ()
 # These two are remembered, as they would be most of the work of a hit in memory.
 _split = lru_cache(maxsize=1024)(os.path.split)
 _take = lru_cache(maxsize=1024)(take)
-
-
-def _listed(arch: Targets) -> list[str]:
-    if isinstance(arch, list | tuple):
-        return [each for item in arch for each in _listed(item)]
-    if not isinstance(arch, str | None):
-        raise InputError(f"there is no target {arch!r}; name one such as sm_90")
-    return [] if arch is None else arch.split(",")
-
-
-def _is_for_several(arch: Targets, kind: Kind, options: tuple[str, ...]) -> bool:
-    """Whether the job needs nvcc's way to name targets."""
-    if kind is not Kind.FATBIN or arch is not None:
-        return kind is Kind.OBJECT or len(_listed(arch)) > 1
-    has_gencode = has(options, "gencode", "generate-code")
-    return has_gencode and not has(options, "arch", "gpu-architecture") and not target.has_device()
-
-
-def _one_target(
-    tools: Toolchain, arch: Targets, kind: Kind, options: tuple[str, ...]
-) -> tuple[str, Kind, tuple[str, ...]]:
-    named, options = _take(options, "-arch", "--gpu-architecture")
-    targets = [*named, *_listed(arch)]
-    if len(set(targets)) > 1:
-        raise InputError(f"the options ask for {' and '.join(named)}; name one target, as arch")
-    return *target.resolve(tools, targets[0] if targets else None, kind), options
 
 
 def _as_read_by(compiler: str, folders: tuple[str, ...], options_from: int) -> tuple[str, ...]:

@@ -64,7 +64,9 @@ def command(
     if sum(map(bool, (sources or (rebuild and not recorded), pid, saved, recorded))) > 1:
         raise click.UsageError("Give only one of SOURCE or --rebuild, --pid, --from and --build.")
     if (pid or saved or recorded) and _typed(*build, "defines"):
-        raise click.UsageError("With --pid, --from or --build nothing is compiled; omit how to.")
+        raise click.UsageError(
+            "With --pid, --from or --build nothing is compiled; drop those flags."
+        )
     if key_file and not (output or as_json):
         raise click.UsageError("--sign needs -o or --json, to put the signed report somewhere.")
 

@@ -42,23 +42,6 @@ def resolve(toolchain: Toolchain, arch: str | None, kind: Kind) -> tuple[str, Ki
     return arch, kind
 
 
-def as_options(
-    toolchain: Toolchain, targets: Sequence[str], kind: Kind, named: str
-) -> tuple[str, ...]:
-    """nvcc's options for these targets. `named` lists those that the job's options have already."""
-    if named and ",".join(targets) in ("", named):
-        return ()
-    wanted: Sequence[str | None] = targets
-    resolved = [resolve(toolchain, arch, kind)[0] for arch in wanted or [None]]
-    if kind not in (Kind.FATBIN, Kind.OBJECT):
-        raise InputError(
-            f"a {kind} has one target; for several, ask nvcc for a fatbin or an object"
-        )
-    if len(resolved) == 1 and not named:
-        return (f"-arch={resolved[0]}",)
-    return tuple(f"-gencode=arch=compute_{arch.partition('_')[2]},code={arch}" for arch in resolved)
-
-
 def for_device(toolchain: Toolchain, capability: int, kind: Kind) -> tuple[str, Kind]:
     """Machine code if the compiler knows the device, else PTX for the newest target below it."""
     known = toolchain.architectures()

@@ -3,8 +3,8 @@
 import os
 from types import ModuleType
 
-# Both `load` and `BuildExtension` call this, and it reads PYTORCH_NVCC.
-WRITE_NINJA_FILE = "_write_ninja_file"
+# Both `load` and `BuildExtension` write their ninja file with this.
+WRITE_FILE = "_maybe_write"
 
 
 def nvcc(module: ModuleType) -> str | None:
