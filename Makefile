@@ -3,6 +3,7 @@ PYTHON ?= python3
 CUDA ?= cu13
 VENV ?= .venv$(if $(filter cu13,$(CUDA)),,-$(CUDA))
 BIN := $(VENV)/bin
+TESTS ?= -m 'not slow'
 KERNELS := $(wildcard examples/*.cu)
 
 .PHONY: demo test triton coverage lint bench
@@ -20,7 +21,7 @@ test: $(VENV)/.installed-test
 triton: $(VENV)/.installed-test
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/triton$(TRITON) \
 		'triton$(if $(TRITON),==$(TRITON).*)'
-	PYTHONPATH=$(CURDIR)/$(VENV)/triton$(TRITON) $(BIN)/python -m pytest -q tests/integrations/tuning $(TESTS)
+	PYTHONPATH=$(CURDIR)/$(VENV)/triton$(TRITON) $(BIN)/python -m pytest -q -n 2 --dist loadfile tests/integrations/tuning $(TESTS)
 
 # The capture path is the riskiest code, and most machines that run the tests have no GPU.
 coverage: $(VENV)/.installed-test

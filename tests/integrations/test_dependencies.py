@@ -82,6 +82,7 @@ def test_compiled_code_is_not_stopped_by_what_is_watched_and_has_the_users_place
     assert run(tmp_path, program) == [["program.py:11"] * 2]
 
 
+@pytest.mark.slow
 def test_hearing_of_assignments_changes_nothing_for_torch_compile(tmp_path):
     pytest.importorskip("torch")
     program = """

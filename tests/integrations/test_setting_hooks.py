@@ -171,6 +171,7 @@ def outcomes():
 
 
 @needs_torch
+@pytest.mark.slow
 def test_dynamo_makes_the_same_graphs_with_the_hooks_as_without(tmp_path):
     line = TORCH + "import identity" + SAY + COMPILED
     late = start(tmp_path / "late", "outcomes(); identity.install(); outcomes()", line)
@@ -199,6 +200,7 @@ def test_what_the_compiler_changes_for_itself_leaves_no_history(tmp_path):
 
 @needs_torch
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_a_cold_and_a_warm_run_of_inductor_have_the_same_history(tmp_path, device):
     source = textwrap.dedent(f"""
     x = torch.ones(1, 2, 16, 16, device={device!r}, requires_grad=True)

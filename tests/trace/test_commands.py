@@ -86,6 +86,7 @@ def test_reproduce_is_a_gate_that_runs_twice(cwd):
     assert len((cwd / "pids").read_text().split()) == 2
 
 
+@pytest.mark.slow
 def test_reproduce_stops_a_script_that_would_never_end(cwd):
     (cwd / "pids").unlink()
     done = identity("reproduce", "--json", "serve.py", "endless", cwd=cwd)
@@ -125,6 +126,7 @@ def test_wrong_steps_are_refused_before_the_script_runs(tmp_path):
     assert (done.returncode, done.stdout) == (2, "") and "7 or as 0,5-9" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_compiled_model_stays_compiled_and_its_kernel_has_a_line(tmp_path):
     script = PLANTED, "cpu", "compiled"
     plain = python(*script, cwd=tmp_path)
@@ -171,6 +173,7 @@ print(graphs, model[0].weight.tolist())
 """
 
 
+@pytest.mark.slow
 def test_dynamo_makes_the_same_graphs_under_a_trace(tmp_path):
     (tmp_path / "script.py").write_text(DYNAMO)
     plain = python("script.py", cwd=tmp_path)

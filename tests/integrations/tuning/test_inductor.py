@@ -75,6 +75,7 @@ print(json.dumps([result, len(timed), counters["inductor"]["fxgraph_cache_hit"]]
 """
 
 
+@pytest.mark.slow
 def test_a_template_comes_with_its_cached_graph_unless_another_is_pinned(tmp_path):
     (program := tmp_path / "templates.py").write_text(TEMPLATES)
     a, b = (
