@@ -117,7 +117,8 @@ def of_build(
         source = builds.describe(step)
         return then(builds.as_build(step), source) if step.inputs else source
 
-    runtime, findings = Observer().observe(process.this(patterns), hardware.here())
+    gpus = hardware.here()  # This loads the driver, which is then among the libraries.
+    runtime, findings = Observer().observe(process.this(patterns), gpus)
     compilers = sources.distinct(step.inputs.request.compiler for step in steps if step.inputs)
     draft = Report(runtime, compilers, sources.in_parallel(audit, steps))
     return finish(draft, findings, with_store=True)
