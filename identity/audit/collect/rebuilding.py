@@ -102,14 +102,16 @@ def _build(build: Build, variations: Collection[str]) -> str:
             top = folder / "moved"
             environment["IDENTITY_BASE_DIR"] = f"{top}{base}"
 
+        # A recorded build moves only its base folder. PyTorch's headers, say, are where they were.
+        only = base if "nvcc" in build else None
+
         def move(path: str | Path) -> str:
-            # A folder outside the base, such as PyTorch's, is where it is for every checkout.
-            stays = not os.path.isabs(path) or (base and not placement.below(base, str(path)))
+            stays = not os.path.isabs(path) or (only and not placement.below(only, str(path)))
             return str(path) if stays else f"{top}{path}"
 
         moved = build | {name: move(build[name]) for name in ("source", "output") if name in build}
         moved["include_dirs"] = list(map(move, build["include_dirs"]))
-        if base:
+        if only:
             moved["options"] = placement.with_paths(tuple(build["options"]), move)
         return str(_call(_compile, moved, environment, directory))
 
