@@ -12,7 +12,7 @@ from identity.errors import InputError
 from identity.files import FileHashes
 from identity.toolchain import placement
 from identity.toolchain.job import Job, Toolchain
-from identity.toolchain.options import WHITE_SPACE, take
+from identity.toolchain.options import WHITE_SPACE, take_cached
 
 MAX_SOURCE_BYTES = 64 << 20
 
@@ -73,7 +73,7 @@ def make_job(
     kind, options, threads = _KINDS[kind], _texts(options, "options"), _NO_THREADS
     folders: Sequence[str] = ()
     if options:
-        folders, options = _take(options, "-I", "--include-path")
+        folders, options = take_cached(options, "-I", "--include-path")
     wanted = targets.listed(arch)
     if is_command := output is not None or targets.need_options(wanted, kind, options):
         with forks.delayed():
@@ -110,9 +110,8 @@ def make_job(
 
 _KINDS = {kind.value: kind for kind in Kind}
 _NO_THREADS: tuple[str, ...] = ()
-# These two are remembered, as they would be most of the work of a hit in memory.
+# This is remembered, as it would be much of the work of a hit in memory.
 _split = lru_cache(maxsize=1024)(os.path.split)
-_take = lru_cache(maxsize=1024)(take)
 
 
 def _as_read_by(compiler: str, folders: tuple[str, ...], options_from: int) -> tuple[str, ...]:

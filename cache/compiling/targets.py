@@ -1,20 +1,17 @@
 """The targets of a job, from `arch` and from the options."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 
 from identity import forks
 from identity.artifacts import Kind
 from identity.errors import InputError
 from identity.toolchain import target
 from identity.toolchain.job import Toolchain
-from identity.toolchain.options import has, take
+from identity.toolchain.options import has, take_cached
 
 Targets = str | Sequence[str] | None
 
 _ARCH = "arch", "gpu-architecture"
-# This is remembered, as it would be much of the work of a hit in memory.
-_take = lru_cache(maxsize=1024)(take)
 
 
 def listed(arch: Targets) -> list[str]:
@@ -40,7 +37,7 @@ def one(
 ) -> tuple[str, Kind, tuple[str, ...]]:
     """The target, the kind that it allows, and the options without it."""
     if options:
-        named, options = _take(options, "-arch", "--gpu-architecture")
+        named, options = take_cached(options, "-arch", "--gpu-architecture")
         if len({*named, *targets}) > 1:
             raise InputError(f"the options ask for {' and '.join(named)}; name one target, as arch")
         targets = named or targets

@@ -118,9 +118,8 @@ def _of_job(store: Store, tools: Toolchain, job: Job) -> tuple[Explanation, tupl
 def _of_command(store: Store, words: list[str]) -> tuple[str, Explanation, tuple[Finding, ...]]:
     command, options = commands.read(words)
     commands.check(command, options, os.environ)
-    tools = jobs.toolchain_for(command, store, os.environ)
-    with jobs.in_base_folder(command, tools):
-        return command.source, *_of_job(store, tools, jobs.job_for(command, tools))
+    with jobs.prepared(command, store, os.environ) as (tools, job, _):
+        return command.source, *_of_job(store, tools, job)
 
 
 def _of_triton(store: Store, source: Path) -> list[Artifact]:

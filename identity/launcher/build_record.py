@@ -14,6 +14,7 @@ from identity.artifacts import Kind, Origin
 from identity.cache import Artifact
 from identity.cache.keys import CompileKey
 from identity.errors import InputError
+from identity.files import FileHashes
 from identity.findings import Finding, Severity
 from identity.launcher import outputs, process
 from identity.launcher.command import Command, Declined, Reason
@@ -24,6 +25,8 @@ from identity.toolchain.nvcc import arguments
 VERSION = 1
 # A rebuild needs these to be as the build had them.
 VARIABLES = (*nvcc.VARIABLES, "IDENTITY_BASE_DIR", "PATH", "LD_LIBRARY_PATH")
+# A step has these fields of its command. The dependency file does not shape the output.
+COMMAND_FIELDS = tuple(name for name in Command._fields if name != "depfile")
 
 
 @record("identity.build-step")
@@ -49,14 +52,9 @@ class Step:
 
 
 def add(folder: str, command: Command, artifact: Artifact) -> None:
-    step = replace(
-        _step(command),
-        sha256=artifact.digest,
-        **{name: getattr(artifact, name) for name in ("size", "findings", "key", "origin")},
-        inputs=artifact.inputs,
-        roots=artifact.roots,
-    )
-    _save(folder, step)
+    names = "size", "findings", "key", "origin", "inputs", "roots"
+    known = {name: getattr(artifact, name) for name in names}
+    _save(folder, replace(_step(command), sha256=artifact.digest, **known))
 
 
 def run(folder: str, words: Sequence[str], command: Command, declined: Declined) -> int | None:
@@ -78,8 +76,7 @@ def run(folder: str, words: Sequence[str], command: Command, declined: Declined)
         remedy = "Remove the cause to have it cached and reproducible."
         finding = Finding("left-to-nvcc", message, step.source, remedy=remedy)
         if output.is_file():
-            data = output.read_bytes()
-            step = replace(step, sha256=hashlib.sha256(data).hexdigest(), size=len(data))
+            step = replace(step, sha256=FileHashes().sha256(output), size=output.stat().st_size)
     _save(folder, replace(step, findings=(finding,)))
     return status
 
@@ -106,7 +103,7 @@ def _step(command: Command) -> Step:
         directory=os.getcwd(),
         variables=confinement.variables(VARIABLES),
         arch=arguments.targets(command.options),
-        **{name: value for name, value in command._asdict().items() if name != "depfile"},
+        **{name: getattr(command, name) for name in COMMAND_FIELDS},
     )
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from identity.artifacts import Kind
 from identity.toolchain import tracked_options
 from identity.toolchain.nvcc import UNTRACKED_VARIABLES
-from identity.toolchain.nvcc.arguments import FLAG_VARIABLES, Option, parse
+from identity.toolchain.nvcc.arguments import Option, flags_in, parse
 
 # Where a command has -c and one of the first three, nvcc obeys the latter.
 _KINDS = {"cubin": Kind.CUBIN, "ptx": Kind.PTX, "fatbin": Kind.FATBIN}
@@ -40,7 +40,7 @@ class Reason(enum.StrEnum):
 class Declined(Exception):
     def __init__(self, reason: Reason, detail: str) -> None:
         super().__init__(f"{detail} [{reason}]")
-        self.reason, self.detail = reason, detail
+        self.reason = reason
 
 
 class Depfile(NamedTuple):
@@ -91,7 +91,7 @@ def read(words: Sequence[str]) -> tuple[Command, list[Option]]:
 
 def check(command: Command, options: Sequence[Option], variables: Mapping[str, str]) -> None:
     """Raises Declined unless we can do all that nvcc would."""
-    _check_options(options, " ".join(variables.get(name, "") for name in FLAG_VARIABLES).split())
+    _check_options(options, flags_in(variables))
     if len(_values(options, "")) > 1:
         raise Declined(Reason.SEVERAL_SOURCES, "it has more than one input")
     languages = _values(options, "x") or [command.source.rpartition(".")[2]]

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from identity import settings
 from identity.artifacts import Kind
@@ -28,7 +29,30 @@ class _Spelt(os.PathLike[str]):
         return self._path
 
 
-def toolchain_for(command: Command, store: Store, variables: Mapping[str, str]) -> Toolchain:
+class Prepared(NamedTuple):
+    tools: Toolchain
+    job: Job
+    base: str  # the folder that was entered for the job, or ""
+
+
+@contextlib.contextmanager
+def prepared(command: Command, store: Store, variables: Mapping[str, str]) -> Iterator[Prepared]:
+    """Enters the base folder, if the build is outside it and nothing refers to where the build is.
+
+    Paths from there are the same in every checkout. The job holds only within the block.
+    """
+    tools = _toolchain(command, store, variables)
+    folders, options = command.include_dirs, command.options
+    base = placement.base_to_enter((command.source, *folders, *placement.paths_in(options)))
+    if not base or (isinstance(tools, Nvcc) and not tools.runs_anywhere()):
+        base = ""
+    with contextlib.chdir(base) if base else contextlib.nullcontext():
+        source, kind, output = _Spelt(command.source), command.kind, command.output
+        job = make_job(tools, source, None, None, kind, folders, options, None, (), output=output)
+        yield Prepared(tools, job, base)
+
+
+def _toolchain(command: Command, store: Store, variables: Mapping[str, str]) -> Toolchain:
     if settings.flag("IDENTITY_NO_COMPILER"):
         return choose("nvcc", store.hashes, None, command.kind, ())[0]
     return Nvcc(
@@ -37,28 +61,6 @@ def toolchain_for(command: Command, store: Store, variables: Mapping[str, str]) 
         command.options,
         objects=command.kind is Kind.OBJECT,
         for_wrappers=variables,
-    )
-
-
-@contextlib.contextmanager
-def in_base_folder(command: Command, tools: Toolchain) -> Iterator[str]:
-    """Enter the base folder, if the build is outside it and nothing refers to where the build is.
-
-    Paths from there are the same in every checkout. It gives the folder, or "" if we stay.
-    """
-    paths = command.source, *command.include_dirs, *placement.paths_in(command.options)
-    base = placement.base_to_enter(paths)
-    if not base or (isinstance(tools, Nvcc) and not tools.runs_anywhere()):
-        yield ""
-        return
-    with contextlib.chdir(base):
-        yield base
-
-
-def job_for(command: Command, tools: Toolchain) -> Job:
-    source, folders, options = _Spelt(command.source), command.include_dirs, command.options
-    return make_job(
-        tools, source, None, None, command.kind, folders, options, None, (), output=command.output
     )
 
 

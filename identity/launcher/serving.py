@@ -61,9 +61,7 @@ def serve(words: Sequence[str]) -> int | None:
 
 def _answer(command: Command, store: Store, variables: Mapping[str, str]) -> Artifact:
     try:
-        tools = jobs.toolchain_for(command, store, variables)
-        with jobs.in_base_folder(command, tools) as base:
-            job = jobs.job_for(command, tools)
+        with jobs.prepared(command, store, variables) as (tools, job, base):
             artifact = obtain(store, tools, job, {}, strict=None)
     except ShellSyntax as error:
         raise Declined(Reason.SHELL_SYNTAX, str(error)) from None

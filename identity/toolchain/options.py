@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import islice
 
 from identity.errors import InputError
@@ -35,6 +36,10 @@ def take(options: Sequence[str], *flags: str) -> tuple[list[str], tuple[str, ...
         else:
             raise InputError(f"the option {flag} needs a value")
     return values, tuple(rest)
+
+
+# `take` would be much of the work of a hit in memory. Callers must not change the list.
+take_cached = lru_cache(maxsize=1024)(take)
 
 
 def replace_values(

@@ -1,14 +1,14 @@
 """The outputs that a build has recorded, as the sources of a report."""
 
-import hashlib
 import os
 from pathlib import Path
 
 from identity.audit.collect import sources
 from identity.audit.collect.sources import Build
 from identity.audit.model import Source
+from identity.files import FileHashes
 from identity.findings import Finding, Severity
-from identity.launcher.build_record import Step
+from identity.launcher.build_record import COMMAND_FIELDS, Step
 from identity.records import replace
 
 
@@ -30,7 +30,7 @@ def describe(step: Step) -> Source:
     source = sources.with_inputs(source, step.inputs)
     # An output that is gone is no fault: pip removes its build folder.
     output = Path(step.directory, step.output)
-    if step.sha256 and output.is_file() and _sha256(output) != step.sha256:
+    if step.sha256 and output.is_file() and FileHashes().sha256(output) != step.sha256:
         message = "this is no longer the file that the build recorded"
         remedy = "Build it again, with IDENTITY_BUILD_RECORD set."
         changed = Finding("output-changed", message, str(output), None, Severity.ERROR, remedy)
@@ -40,10 +40,5 @@ def describe(step: Step) -> Source:
 
 def as_build(step: Step) -> Build:
     """What a rebuild needs."""
-    names = "nvcc", "source", "output", "kind", "include_dirs", "options", "directory", "variables"
+    names = *COMMAND_FIELDS, "directory", "variables"
     return {"compiler": "nvcc", **{name: getattr(step, name) for name in names}}
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -146,9 +146,8 @@ def _compile(keywords: Build) -> str:
     if "nvcc" in keywords:
         fields = (keywords.get(name) for name in Command._fields)
         command, store = Command._make(fields), Store(None)
-        tools = jobs.toolchain_for(command, store, os.environ)
-        with jobs.in_base_folder(command, tools):
-            return obtain(store, tools, jobs.job_for(command, tools), {}, strict=False).digest
+        with jobs.prepared(command, store, os.environ) as (tools, job, _):
+            return obtain(store, tools, job, {}, strict=False).digest
     return cache.compile(Path(keywords.pop("source")), **keywords, cache=False, strict=False).digest
 
 

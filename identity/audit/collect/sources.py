@@ -7,9 +7,10 @@ from concurrent import futures
 from os import sched_getaffinity
 from typing import Any, TypeVar
 
-from identity import cache, settings, toolchain
+from identity import cache, toolchain
 from identity.artifacts import Kind
 from identity.audit.model import Source
+from identity.cache.compiling.arguments import choose
 from identity.cache.keys import CompileKey
 from identity.errors import CompileError, IdentityWarning, ToolchainError
 from identity.files import FileHashes
@@ -41,11 +42,7 @@ def others(used: Iterable[str], hashes: FileHashes) -> tuple[tuple[Compiler, ...
 
 def toolchain_for(name: str, hashes: FileHashes) -> Toolchain:
     """What `compile` would use."""
-    if settings.flag("IDENTITY_NO_COMPILER"):
-        from identity.cache.compiling.no_compiler import NoCompiler
-
-        return NoCompiler(name)
-    return toolchain.select(name, hashes)
+    return choose(name, hashes, None, Kind.CUBIN, ())[0]
 
 
 def with_target(build: Build, tools: Toolchain) -> tuple[Build, Finding | None]:

@@ -16,7 +16,7 @@ from identity.lazy import cached_property
 from identity.toolchain import confinement, discovery, programs
 from identity.toolchain.job import Analysis, Compiler, Job, Output, changed_during_compile
 from identity.toolchain.nvcc import installation
-from identity.toolchain.nvcc.arguments import FLAG_VARIABLES, HOST_COMPILER
+from identity.toolchain.nvcc.arguments import FLAG_VARIABLES, HOST_COMPILER, flags_in
 from identity.toolchain.options import take
 from identity.toolchain.placement import paths_in
 
@@ -96,7 +96,7 @@ class Nvcc:
 
     def runs_anywhere(self) -> bool:
         """Whether no wrapper, variable or program's path can refer to the working directory."""
-        words = " ".join(self._keyed.get(name, "") for name in FLAG_VARIABLES).split()
+        words = flags_in(self._keyed)
         paths = [self._found.path, str(self.installed.files["host compiler"]), *paths_in(words)]
         paths += [p for value in take(words, "-I", "--include-path")[0] for p in value.split(",")]
         for name in self._keyed.keys() - {*FLAG_VARIABLES, "NVCC_CCBIN"}:

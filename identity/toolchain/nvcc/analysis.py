@@ -19,7 +19,7 @@ from identity.headers.search import MEMORY, ClangSearch, GccSearch, Header
 from identity.toolchain import programs, scratch, tracked_options
 from identity.toolchain.job import Analysis, Job
 from identity.toolchain.nvcc import host
-from identity.toolchain.nvcc.arguments import FLAG_VARIABLES
+from identity.toolchain.nvcc.arguments import flags_in
 from identity.toolchain.nvcc.commands import command_line, is_in_place, memory_folder, plan
 from identity.toolchain.options import SYSTEM_INCLUDE, take
 
@@ -45,8 +45,7 @@ def analyse(
     reader: Reader,
     toolkit_roots: int,
 ) -> Analysis:
-    flags = " ".join(environment.get(name, "") for name in FLAG_VARIABLES).split()
-    more = take(flags, "-I", "--include-path")[1]
+    more = take(flags_in(environment), "-I", "--include-path")[1]
     # A command's dependency file is written from what is stored with the output.
     tracked = tracked_options.NVCC | {"MD"} if job.is_command else tracked_options.NVCC
     if findings := tracked_options.untracked_in(job, tracked, more):

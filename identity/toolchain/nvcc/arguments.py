@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from identity.errors import InputError
@@ -22,7 +22,6 @@ _SHORT_NAMES = {
     "include-path": "I",
     "options-file": "optf",
     "threads": "t",
-    "verbose": "v",
     "gpu-architecture": "arch",
     "gpu-code": "code",
     "generate-code": "gencode",
@@ -54,6 +53,11 @@ class Option(NamedTuple):
     words: tuple[str, ...]  # as they were given
 
 
+def flags_in(variables: Mapping[str, str]) -> list[str]:
+    """The words that these variables add to every command."""
+    return " ".join(variables.get(name, "") for name in FLAG_VARIABLES).split()
+
+
 def parse(words: Sequence[str], depth: int = 0) -> Iterator[Option]:
     """An options file gives way to its options, unless we cannot be sure how nvcc reads it."""
     remaining = iter(words)
@@ -81,9 +85,8 @@ def without_threads(words: Sequence[str]) -> tuple[tuple[str, ...], tuple[str, .
     """The other options, and then --threads, which changes no output."""
     others, threads = list[str](), list[str]()
     for option in parse(words):
-        (threads if option.name == "t" and str(option.value).isdigit() else others).extend(
-            option.words
-        )
+        is_threads = option.name == "t" and str(option.value).isdigit()
+        (threads if is_threads else others).extend(option.words)
     return tuple(others), tuple(threads)
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from identity.artifacts import Kind
 from identity.findings import Finding
 from identity.toolchain.job import Job, Output
-from identity.toolchain.nvcc.arguments import FLAG_VARIABLES
+from identity.toolchain.nvcc.arguments import flags_in
 from identity.toolchain.nvcc.symbols import localised
 
 _LINKS_ON_DEVICE = re.compile(
@@ -45,7 +45,6 @@ def finish(job: Job, environment: Mapping[str, str], folder: Path, output: Outpu
 
 
 def _seed(job: Job, environment: Mapping[str, str]) -> int:
-    words = [*job.options, *(environment.get(name, "") for name in FLAG_VARIABLES)]
-    if not _LINKS_ON_DEVICE.search(" ".join(words)):
+    if not _LINKS_ON_DEVICE.search(" ".join([*job.options, *flags_in(environment)])):
         return job.seed
     return zlib.crc32(os.fsencode(job.place), job.seed) >> 1
