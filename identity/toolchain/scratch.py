@@ -11,12 +11,13 @@ import os
 import re
 import shutil
 import sys
+import threading
 import time
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from identity import settings
+from identity import forks, settings
 from identity.errors import ToolchainError, is_the_callers
 from identity.toolchain.placement import working_directory
 
@@ -28,15 +29,18 @@ _NAME = re.compile(r"identity-([0-9a-f]{8}|kept)-[0-9a-f]{16}")
 _ABANDONED_AFTER = 24 * 3600  # for a folder whose lock cannot tell
 
 _in_use: set[Path] = set()
+_making = threading.RLock()  # A signal handler may compile while its thread holds this.
+_REMOVALS = 5
 
 
 @contextlib.contextmanager
 def folder() -> Iterator[Path]:
     """An empty, private folder. Raises ToolchainError if it cannot be made or written."""
     try:
-        path, descriptor = _locked_folder()
-        try:
+        with forks.delayed(), _making:
+            path, descriptor = _locked_folder()
             _in_use.add(path)
+        try:
             yield path
         finally:
             shutil.rmtree(path, ignore_errors=True)
@@ -50,7 +54,9 @@ def folder() -> Iterator[Path]:
 
 def remove_all() -> None:
     """For a process that is about to end without waiting for its other threads."""
-    for path in _in_use.copy():
+    _making.acquire()  # It stays taken, so that no thread makes another folder.
+    # A thread or its program may write a file while a folder is removed, which then stays.
+    for path in [*_in_use.copy()] * _REMOVALS:
         shutil.rmtree(path, ignore_errors=True)
 
 
