@@ -5,9 +5,10 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 from identity import settings
@@ -27,6 +28,12 @@ class Unreachable(StoreError):
 class Object(NamedTuple):
     name: str
     size: int
+    modified: float  # seconds since the epoch
+
+
+class Listing(NamedTuple):
+    objects: list[Object]
+    more: bool  # whether a limit ended it early
 
 
 class Transport:
@@ -75,7 +82,47 @@ class Transport:
             return [(o["mtime"], o["name"], o["size"]) for o in found if o["type"] == "file"]
 
         found = self._call(on_s3 if self._protocol == "s3" else elsewhere, deadline)
-        return [Object(name.rpartition("/")[2], size) for _, name, size in sorted(found)[::-1]]
+        return [
+            Object(name.rpartition("/")[2], size, _seconds(when))
+            for when, name, size in sorted(found)[::-1]
+        ]
+
+    def list_all(self, most: int, deadline: float) -> Listing:
+        """At most `most` of the objects below the root, newest first, named as `get` takes them."""
+
+        def on_s3(system: Any, limit: dict[str, float]) -> Iterator[Object]:
+            bucket, _, prefix = f"{self._root}/".partition("/")
+            after: dict[str, str] = {}
+            while time.monotonic() < deadline:
+                page = system.call_s3(
+                    "list_objects_v2", Bucket=bucket, Prefix=prefix, **after, **limit
+                )
+                for o in page.get("Contents", ()):
+                    yield Object(o["Key"][len(prefix) :], o["Size"], _seconds(o["LastModified"]))
+                if not (token := page.get("NextContinuationToken")):
+                    return
+                after = {"ContinuationToken": token}
+            raise TimeoutError
+
+        def elsewhere(system: Any, limit: dict[str, float]) -> Iterator[Object]:
+            system.info(self._root)
+            for _, _, files in system.walk(self._root, detail=True):
+                for o in files.values():
+                    yield Object(o["name"][len(self._root) + 1 :], o["size"], _seconds(o["mtime"]))
+
+        walk = on_s3 if self._protocol == "s3" else elsewhere
+        found = self._call(lambda *given: [*islice(walk(*given), most + 1)], deadline)
+        newest = sorted(found[:most], key=lambda o: (o.modified, o.name), reverse=True)
+        return Listing(newest, len(found) > most)
+
+    def remove(self, name: str, deadline: float) -> None:
+        """An object that is not there is no error."""
+
+        def remove(system: Any, limit: dict[str, float]) -> None:
+            with contextlib.suppress(FileNotFoundError):
+                system.rm_file(f"{self._root}/{name}", **limit)
+
+        self._call(remove, deadline)
 
     def get(self, name: str, most: int, deadline: float) -> bytes | None:
         """The first `most` bytes; None if it has just expired."""
@@ -127,6 +174,10 @@ class Transport:
             return answer.result(left)
         except Exception as error:
             raise Unreachable(_cause(error)) from None
+
+
+def _seconds(when: Any) -> float:
+    return float(when if isinstance(when, float) else when.timestamp())
 
 
 def _options(protocol: str, given: dict[str, Any]) -> dict[str, Any]:
