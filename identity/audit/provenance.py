@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
@@ -58,12 +58,13 @@ def statement(report: Report) -> dict[str, Any]:
 
 
 def check_signature(
-    envelope: signing.Envelope, key: Ed25519PublicKey, files: Mapping[str, str]
+    envelope: signing.Envelope, keys: Sequence[Ed25519PublicKey], files: Mapping[str, str]
 ) -> SignatureCheck:
     """`files` maps names to their SHA-256. No payload is parsed before its signature holds."""
-    signer = signing.key_id(key)
-    if not envelope.is_from(key):
-        problem = f"it is not signed by the key {signer:.12}, or was changed after signing"
+    signer = next((signing.key_id(key) for key in keys if envelope.is_from(key)), None)
+    if signer is None:
+        tried = " or ".join(f"{signing.key_id(key):.12}" for key in keys)
+        problem = f"it is not signed by the key {tried}, or was changed after signing"
         return SignatureCheck(False, None, (problem,), {})
     if envelope.payload_type != PAYLOAD_TYPE:
         problem = f"its payload type is {envelope.payload_type!r:.80}, not {PAYLOAD_TYPE}"

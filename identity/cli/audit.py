@@ -73,7 +73,8 @@ def command(
     # The arguments are checked before the builds, which may take minutes.
     rules = project.read(rules_file) if rules_file else project.find()
     enforcement.validate(rules)
-    builds = [{**build, "source": source} for source in sources] or _listed(rules, build)
+    typed = [{**each, "source": source} for source in sources for each in flags.each_target(build)]
+    builds = typed or _listed(rules, build)
     if rebuild and not (builds or recorded):
         raise click.UsageError("--rebuild needs a SOURCE, or rules that list kernels.")
     inputs = [*(each["source"] for each in builds), saved, rules.path, against, key_file]
@@ -129,7 +130,7 @@ def _listed(rules: project.Rules, given: Build) -> Sequence[Build]:
         | replaced
         | {name: (*build[name], *given[name]) for name in ("include_dirs", "options", "names")}
         for kernel in rules.kernels
-        for build in kernel.builds([given["arch"]] if given["arch"] else ())
+        for build in kernel.builds(given["arch"])
     ]
 
 

@@ -56,8 +56,7 @@ def command(
     done.parent.stat()
     files.prepare()
     _log(f"serving {job} in version {files.version} on {gpu.name}")
-    with contextlib.suppress(KeyboardInterrupt):
-        server.Bridge(files, execute, gpu.name, _log).serve(poll_ms / 1000, once)
+    server.Bridge(files, execute, gpu.name, _log).serve(poll_ms / 1000, once)
 
 
 def _log(line: str) -> None:

@@ -17,6 +17,7 @@ from identity.cache.local import store as stores
 from identity.cache.local.eviction import Removal
 from identity.cache.local.store import Store
 from identity.cli import flags, fleet
+from identity.cli.group import Group
 from identity.cli.terminal import amount, print_json, print_table, say, size
 from identity.errors import InputError
 from identity.findings import Finding
@@ -28,7 +29,7 @@ from identity.records import to_json
 from identity.toolchain.job import Job, Toolchain
 
 
-@click.group("cache", commands=[fleet.warm, fleet.export, fleet.import_])
+@click.group("cache", cls=Group, commands=[fleet.warm, fleet.export, fleet.import_])
 def command() -> None:
     """Inspect and look after the compile cache."""
 
@@ -90,24 +91,36 @@ def explain_source(
     store.require()
     if not arguments and (builds := _of_triton(store, Path(source))):
         return _explain_builds(store, builds, as_json)
-    try:
-        if arguments:
-            source, answer, findings = _of_command(store, [source, *arguments])
-        else:
-            asked = build["arch"], build["kind"], build["options"]
-            tools, build["options"] = choose(build.pop("compiler"), store.hashes, *asked)
-            job = make_job(tools, Path(source), name=None, headers=None, **build)
-            answer, findings = _of_job(store, tools, job)
-    except Declined as declined:
-        answer, findings = Explanation(False, None, (f"it is left to nvcc: {declined}",)), ()
-        source = "This command"
+    if arguments:
+        answers = [_of_command(store, [source, *arguments])]
+    else:
+        each = list(flags.each_target(build))
+        answers = [
+            (f"{source} for {one['arch']}" if each[1:] else source, *_of_file(store, source, one))
+            for one in each
+        ]
     if as_json:
-        return print_json({**to_json(answer), "findings": findings})
-    if answer.hit:
-        return say(f"{source} hits {answer.nearest:.12}.")
-    nearest = f" Compared with {answer.nearest:.12}:" if answer.nearest else ""
-    lines = (*answer.reasons, *(f"cannot be cached: {finding}" for finding in findings))
-    return say("\n  ".join((f"{source} misses.{nearest}", *lines)))
+        documents = [{**to_json(answer), "findings": findings} for _, answer, findings in answers]
+        if len(documents) == 1:
+            return print_json(documents[0])
+        return print_json({"targets": dict(zip(build["arch"], documents, strict=True))})
+    for subject, answer, findings in answers:
+        if answer.hit:
+            say(f"{subject} hits {answer.nearest:.12}.")
+            continue
+        nearest = f" Compared with {answer.nearest:.12}:" if answer.nearest else ""
+        say(f"{subject} misses.{nearest}")
+        for line in (*answer.reasons, *(f"cannot be cached: {finding}" for finding in findings)):
+            say(f"  {line}")
+    return None
+
+
+def _of_file(
+    store: Store, source: str, build: dict[str, Any]
+) -> tuple[Explanation, tuple[Finding, ...]]:
+    asked = build["arch"], build["kind"], build["options"]
+    tools, build["options"] = choose(build.pop("compiler"), store.hashes, *asked)
+    return _of_job(store, tools, make_job(tools, Path(source), name=None, headers=None, **build))
 
 
 def _of_job(store: Store, tools: Toolchain, job: Job) -> tuple[Explanation, tuple[Finding, ...]]:
@@ -116,10 +129,13 @@ def _of_job(store: Store, tools: Toolchain, job: Job) -> tuple[Explanation, tupl
 
 
 def _of_command(store: Store, words: list[str]) -> tuple[str, Explanation, tuple[Finding, ...]]:
-    command, options = commands.read(words)
-    commands.check(command, options, os.environ)
-    with jobs.prepared(command, store, os.environ) as (tools, job, _):
-        return command.source, *_of_job(store, tools, job)
+    try:
+        command, options = commands.read(words)
+        commands.check(command, options, os.environ)
+        with jobs.prepared(command, store, os.environ) as (tools, job, _):
+            return command.source, *_of_job(store, tools, job)
+    except Declined as declined:
+        return "This command", Explanation(False, None, (f"it is left to nvcc: {declined}",)), ()
 
 
 def _of_triton(store: Store, source: Path) -> list[Artifact]:
@@ -141,7 +157,9 @@ def _explain_builds(store: Store, builds: list[Artifact], as_json: bool) -> None
         kernels = [{"name": build.name, "key": build.key, "reasons": why} for build, why in pairs]
         return print_json({"kernels": kernels})
     for build, why in pairs:
-        say("\n  ".join([f"{build.name} was last compiled as {build.key:.12}, because:", *why]))
+        say(f"{build.name} was last compiled as {build.key:.12}, because:")
+        for reason in why:
+            say(f"  {reason}")
     return None
 
 

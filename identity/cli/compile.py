@@ -9,7 +9,7 @@ import click
 from identity import cache
 from identity.cli import flags
 from identity.cli.outputs import check_outputs
-from identity.cli.terminal import print_json, say, size
+from identity.cli.terminal import print_json, say, size, with_names_escaped
 from identity.errors import InputError
 from identity.headers.manifest import locate
 
@@ -25,6 +25,12 @@ def command(source: Path, output: Path, build: dict[str, Any], as_json: bool) ->
     # `compile -o *.cu` would otherwise overwrite the first source.
     if output.suffix == ".cu" and output.exists():
         raise InputError(f"{output} exists and is a source; choose another name")
+    build, *others = flags.each_target(build)
+    if others:
+        raise InputError(
+            f"a {build['kind']} has one target; for several in {output}, "
+            "add --compiler nvcc --kind fatbin"
+        )
     artifact = cache.compile(source, **build)
     if output.exists() and artifact.inputs:
         headers = (locate(name, artifact.roots) for name in artifact.inputs.manifest.files)
@@ -32,7 +38,7 @@ def command(source: Path, output: Path, build: dict[str, Any], as_json: bool) ->
             raise InputError(f"{output} is a header of {source}; choose another name")
     output.write_bytes(artifact.data)
     if artifact.log:
-        say(artifact.log.rstrip(), err=True)
+        click.echo(with_names_escaped(artifact.log.rstrip()), err=True)
     if as_json:
         fields = ("name", "arch", "kind", "key", "digest", "origin", "findings", "symbols", "log")
         print_json({field: getattr(artifact, field) for field in fields})

@@ -10,7 +10,7 @@ from identity.audit.comparison import cubins, runs
 from identity.cli import flags
 from identity.cli.flags import FILE
 from identity.cli.outputs import check_outputs, spare_other_files
-from identity.cli.terminal import one_line, print_json, say
+from identity.cli.terminal import print_json, say
 from identity.cli.views import divergence, layout, page
 from identity.cli.views.text import heading, show_differences, show_rows
 from identity.cuda.cubins import MAGIC
@@ -75,13 +75,14 @@ def _show(result: runs.Result, as_json: bool, html: Path | None) -> int:
     for line in comparison.verdict.removeprefix(
         f"{outcome.summary}\n" if outcome else ""
     ).splitlines():
-        say(textwrap.fill(line, 100, subsequent_indent="  ", break_long_words=False))
+        for part in textwrap.wrap(line, 100, subsequent_indent="  ", break_long_words=False):
+            say(part)
     if outcome:
         say()
     for line in (
         divergence.lines(outcome._replace(notes=comparison.notes)) if outcome else comparison.notes
     ):
-        say(one_line(line))
+        say(line)
     return status
 
 

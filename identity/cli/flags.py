@@ -1,7 +1,8 @@
 """The flags that several commands share."""
 
 import functools
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,38 @@ FILE = click.Path(path_type=Path, dir_okay=False)
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 
+
+def listed(*names: str, are_paths: bool = False, **attributes: Any) -> Callable[[Command], Command]:
+    """An option that takes a list. Its values may be given one by one, or joined by commas."""
+
+    def split(_: click.Context, option: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...]:
+        values: list[str] = []
+        for text in given:
+            # A file's name may hold a comma.
+            if are_paths and ("," not in text or os.path.exists(os.path.expanduser(text))):
+                values.append(text)
+            else:
+                values += filter(None, map(str.strip, text.split(",")))
+        if option.required and not values:
+            raise click.MissingParameter()
+        return tuple(dict.fromkeys(values))
+
+    return click.option(*names, multiple=True, callback=split, **attributes)
+
+
+def targets(help: str) -> Callable[[Command], Command]:
+    return listed("--arch", "arch", type=_spaces_as_commas, metavar="ARCH,...", help=help)
+
+
+def _spaces_as_commas(text: str) -> str:
+    return ",".join(text.split())
+
+
 _BUILD = (
-    click.option("-I", "include_dirs", multiple=True, metavar="DIR", help="An include folder."),
+    listed("-I", "include_dirs", are_paths=True, metavar="DIR,...", help="Include folders."),
     click.option("-D", "defines", multiple=True, metavar="NAME=VALUE", help="A macro."),
     click.option("--option", "options", multiple=True, metavar="OPT", help="For the compiler."),
-    click.option("--arch", metavar="ARCH", help="Such as sm_90.  [default: the device's]"),
+    targets("Such as sm_80,sm_90.  [default: the device's]"),
     click.option(
         "--kind",
         type=click.Choice(["cubin", "ptx", "ltoir", "fatbin", "object"]),
@@ -45,3 +73,11 @@ def build(command: Command) -> Command:
         command(build=build, **given)
 
     return functools.reduce(lambda inner, flag: flag(inner), reversed(_BUILD), gather)
+
+
+def each_target(build: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """One build for each target, except that a fatbin or an object holds them all."""
+    if len(build["arch"]) < 2 or build["kind"] in ("fatbin", "object"):
+        yield {**build, "arch": ",".join(build["arch"]) or None}
+    else:
+        yield from ({**build, "arch": arch} for arch in build["arch"])

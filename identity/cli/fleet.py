@@ -8,7 +8,7 @@ import click
 
 from identity.cache.local import store as stores
 from identity.cli import flags
-from identity.cli.terminal import amount, print_json, say
+from identity.cli.terminal import amount, one_line, paragraph, print_json, say
 from identity.errors import InputError
 
 if TYPE_CHECKING:
@@ -18,23 +18,23 @@ if TYPE_CHECKING:
 
 @click.command("warm")
 @click.option("--rules", "path", metavar="FILE", help="[default: the nearest pyproject.toml]")
-@click.option("--arch", "targets", multiple=True, metavar="ARCH", help="In place of those listed.")
+@flags.targets("In place of those listed.")
 @click.option("-j", "--jobs", type=click.IntRange(min=1), help="[default: one for each core]")
 @flags.as_json
-def warm(path: str | None, targets: tuple[str, ...], jobs: int | None, as_json: bool) -> None:
+def warm(path: str | None, arch: tuple[str, ...], jobs: int | None, as_json: bool) -> None:
     """Compile the project's listed kernels for each of their architectures.
 
     With a remote and a signing key, push them too. Exit status 1 if one is left out.
     """
     from identity.cache.compiling import warming
 
-    builds = _builds(path, list(dict.fromkeys(" ".join(targets).replace(",", " ").split())))
+    builds = _builds(path, arch)
     results = []
     for count, result in enumerate(warming.warm(builds, jobs), 1):
         results.append(result)
         what = " ".join(filter(None, (result.source, *result.options, result.arch)))
-        state = _state(result) + (f": {result.error}" if result.error else "")
-        say(f"[{count}/{len(builds)}] {what}: {state}", err=True)
+        line = one_line(f"[{count}/{len(builds)}] {what}: {_state(result)}")
+        click.echo(f"{line}: {paragraph(result.error)}" if result.error else line, err=True)
     if as_json:
         print_json({"kernels": sorted(results, key=lambda r: (r.source, r.options, str(r.arch)))})
     else:
@@ -50,7 +50,7 @@ def _state(result: "Warmed") -> str:
     return "failed" if result.error else words.get(str(result.origin), "cached")
 
 
-def _builds(path: str | None, targets: list[str]) -> list[dict[str, Any]]:
+def _builds(path: str | None, targets: tuple[str, ...]) -> list[dict[str, Any]]:
     from identity.policies import rules
 
     project = rules.read(path) if path else rules.find()
@@ -65,22 +65,22 @@ def _builds(path: str | None, targets: list[str]) -> list[dict[str, Any]]:
 @click.command("export")
 @click.argument("bundle", type=click.Path(path_type=Path))
 @click.option("--key", metavar="FILE", help="A private key.  [default: IDENTITY_SIGNING_KEY]")
-@click.option("--name", "names", multiple=True, metavar="NAME", help="Only these, as in 'gemm*'.")
-@click.option("--arch", "targets", multiple=True, metavar="ARCH", help="Only for these targets.")
+@flags.listed("--name", "names", are_paths=True, metavar="NAME,...", help="Such as 'gemm*'.")
+@flags.targets("Only for these targets.")
 @flags.as_json
 def export(
-    bundle: Path, key: str | None, names: tuple[str, ...], targets: tuple[str, ...], as_json: bool
+    bundle: Path, key: str | None, names: tuple[str, ...], arch: tuple[str, ...], as_json: bool
 ) -> None:
     """Write the cache's entries to BUNDLE, one signed file."""
     from identity.cache.shared import bundles
 
-    _report("Exported", bundles.export(stores.current(), bundle, key, names, targets), as_json)
+    _report("Exported", bundles.export(stores.current(), bundle, key, names, arch), as_json)
 
 
 @click.command("import")
 @click.argument("bundle", type=click.Path(path_type=Path))
-@click.option(
-    "--trust", multiple=True, metavar="FILE", help="A public key.  [default: IDENTITY_TRUSTED_KEYS]"
+@flags.listed(
+    "--trust", are_paths=True, metavar="KEY.pub,...", help="[default: IDENTITY_TRUSTED_KEYS]"
 )
 @flags.as_json
 def import_(bundle: Path, trust: tuple[str, ...], as_json: bool) -> None:

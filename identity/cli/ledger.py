@@ -33,7 +33,9 @@ def command(file: Path | None, everything: bool, forget: str | None, as_json: bo
     for entry in entries:
         groups[_heading(entry.key)].append(entry)
     for heading, members in groups.items():
-        say("\n  ".join([heading, *map(_line, members)]))
+        say(heading)
+        for member in members:
+            say(f"  {_line(member)}")
     outcomes = [entry.outcome for entry in entries]
     return say(", ".join(f"{outcomes.count(outcome)} {outcome}" for outcome in Outcome))
 

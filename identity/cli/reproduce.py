@@ -75,7 +75,7 @@ def command(
         )
     else:
         for line in divergence.lines(outcome):
-            say(one_line(line))
+            say(line)
     raise SystemExit(0 if outcome.is_same else 1)
 
 
@@ -88,6 +88,6 @@ def _job(path: Path) -> list[runs.Saved]:
 def _show_progress(text: str, is_passing: bool) -> None:
     """A log has no use for a line that is written over."""
     if sys.stderr.isatty():
-        click.echo("\r\x1b[K" + (f"  {text}\r" if is_passing else ""), nl=False, err=True)
+        click.echo("\r\x1b[K" + (f"  {one_line(text)}\r" if is_passing else ""), nl=False, err=True)
     if not is_passing:
-        say(one_line(text), err=True)
+        say(text, err=True)

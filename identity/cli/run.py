@@ -17,6 +17,7 @@ from identity.audit import document, pinning
 from identity.audit.collect import environment
 from identity.audit.running import monitor
 from identity.audit.running.orders import Orders
+from identity.cli import flags
 from identity.cli.flags import FILE
 from identity.cli.outputs import check_outputs, check_script
 from identity.errors import InputError
@@ -40,10 +41,9 @@ _DEFAULT_IF_PINNED = Path("identity-report-pinned.json")  # A run must not overw
     type=click.Choice(["raise", "warn"]),
     help="What the replay of a stale graph does; by default, raise.",
 )
-@click.option(
+@flags.listed(
     "--watch",
-    metavar="NAME",
-    multiple=True,
+    metavar="NAME,...",
     help="Watch a global of the script, such as model or args.scale, or MODULE:NAME. "
     "It is looked up at each capture.",
 )
@@ -128,7 +128,7 @@ def _check_name(name: str) -> None:
         )
     if not all(word.isidentifier() for part in (*module, path) for word in part.split(".")):
         raise InputError(
-            f"--watch {name!r} is not a name; give one dotted name for each --watch, such as "
+            f"--watch {name!r} is not a name; give a dotted name, such as "
             "model, args.scale or package.module:model"
         )
 

@@ -1,6 +1,8 @@
 """Printing. Whatever comes from users' files stays text: no markup, no control sequences."""
 
 import json
+import os
+import sys
 from collections.abc import Iterable, Sequence
 
 import click
@@ -15,7 +17,22 @@ def one_line(text: str) -> str:
 
 
 def say(text: str = "", *, err: bool = False) -> None:
-    click.echo(printable(text), err=err)
+    """Print one line."""
+    click.echo(one_line(text), err=err)
+
+
+def with_names_escaped(text: str) -> str:
+    """Text that has lines of its own, such as a compiler's log, with no line break in a name."""
+    for word in (*sys.argv, *os.environ.values()):
+        for name in word.split(os.sep):
+            if "\n" in name.strip():
+                text = text.replace(name, one_line(name))
+    return printable(text)
+
+
+def paragraph(text: str, indent: str = "  ") -> str:
+    """A message with its later lines indented, so that none can pass for another message."""
+    return with_names_escaped(text).replace("\n", "\n" + indent)
 
 
 def print_json(value: object) -> None:

@@ -16,17 +16,21 @@ _FILE = click.Path(path_type=Path, dir_okay=False, exists=True)
 @click.command("verify")
 @click.argument("signed", type=_FILE)
 @click.argument("binaries", nargs=-1, type=_FILE, metavar="[BINARY]...")
-@click.option("--key", required=True, metavar="KEY.pub", help="The signer to trust.")
+@flags.listed(
+    "--key", "keys", are_paths=True, required=True, metavar="KEY.pub,...", help="Trusted signers."
+)
 @flags.as_json
-def command(signed: Path, binaries: tuple[Path, ...], key: str, as_json: bool) -> None:
+def command(signed: Path, binaries: tuple[Path, ...], keys: tuple[str, ...], as_json: bool) -> None:
     """Check who signed a report, and that each BINARY is one of its subjects."""
     envelope = signing.Envelope.parse(document.parse(document.contents(signed), signed), signed)
     hashes = {str(path): FileHashes().sha256(path) for path in binaries}
-    result = provenance.check_signature(envelope, signing.public_key(key), hashes)
+    trusted = {path: signing.public_key(path) for path in keys}
+    result = provenance.check_signature(envelope, list(trusted.values()), hashes)
     if as_json:
         print_json(result)
     elif result.verified:
-        say(f"{signed} is signed by {key} ({result.signer:.12}).")
+        signer = next(path for path, key in trusted.items() if signing.key_id(key) == result.signer)
+        say(f"{signed} is signed by {signer} ({result.signer:.12}).")
         for name, subject in result.subjects.items():
             say(f"{name} is its subject {subject}.")
     else:

@@ -7,7 +7,7 @@ from identity.cli import main
 
 # "=" takes a value, "..." may be repeated, and "!" is required. An argument is in angle brackets.
 BUILD = (
-    "-I=... -D=... --option=... --arch= --kind=cubin|ptx|ltoir|fatbin|object "
+    "-I=... -D=... --option=... --arch=... --kind=cubin|ptx|ltoir|fatbin|object "
     "--compiler=nvrtc|nvcc|tileiras --name-expression=..."
 )
 COMMANDS = {
@@ -32,7 +32,7 @@ COMMANDS = {
     "reproduce": "--against= --steps= --json --html= -m <script>! <args>...",
     "run": "-o= --output= --on-stale=raise|warn -m <script>! <args>...",
     "selftest": "--bench --json",
-    "verify": "<signed>! <binaries>... --key=! --json",
+    "verify": "<signed>! <binaries>... --key=...! --json",
     "wrap": "<words>...!",
 }
 # A release may add a flag, but never change or remove one.

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 import click
 
 from identity.audit.model import Report
-from identity.cli.terminal import one_line, print_table
+from identity.cli.terminal import one_line, paragraph, print_table
 from identity.cli.views import layout
 from identity.findings import Severity
-from identity.text import count, printable
+from identity.text import count
 
 _COLOURS = {Severity.ERROR: "red", Severity.WARNING: "yellow", Severity.INFO: "blue"}
 
@@ -25,7 +25,8 @@ def show_report(report: Report) -> None:
         severity = click.style(finding.severity, fg=_COLOURS[finding.severity], bold=True)
         place = ":".join(str(part) for part in (finding.file, finding.line) if part)
         click.echo(f"  {severity} [{one_line(finding.code)}] {one_line(place)}".rstrip())
-        click.echo(textwrap.indent(printable(f"{finding.message}\n{finding.remedy}"), "    "))
+        for text in filter(None, (finding.message, finding.remedy)):
+            click.echo(f"    {paragraph(text, '    ')}")
     if report.findings:
         click.echo()
     click.echo(f"identity {report.digest}")
