@@ -23,23 +23,33 @@ def hit(store: Store, artifact: Artifact, files: Files) -> Artifact:
     return artifact
 
 
-def allow_miss(store: Store, name: str, why: Callable[[], str]) -> None:
-    if store.path and settings.flag("IDENTITY_FAIL_ON_MISS"):
+def fails_on_miss(store: Store) -> bool:
+    return bool(store.path) and settings.flag("IDENTITY_FAIL_ON_MISS")
+
+
+def allow_miss(
+    store: Store, name: str, why: Callable[[], str], of_remote: Callable[[], str] = str
+) -> None:
+    if fails_on_miss(store):
         store.counts["misses"] += 1
-        reason = store.problem or why()
+        reason = "; ".join(filter(None, (store.problem or why(), of_remote())))
         raise CacheMissError(f"{name} is not cached, and IDENTITY_FAIL_ON_MISS is set: {reason}")
 
 
 def miss(store: Store, name: str, why: Callable[[], str]) -> None:
     store.counts["misses"] += 1
+    log("compiling", name, why)
+
+
+def log(action: str, name: str, why: Callable[[], str]) -> None:
     # A program that has not imported logging has not turned the log on, and the import is slow.
     if "logging" not in sys.modules:
         return
     import logging
 
-    log = logging.getLogger("identity.cache")
-    if log.isEnabledFor(logging.INFO):
-        log.info("compiling %s: %s", name, why())
+    logger = logging.getLogger("identity.cache")
+    if logger.isEnabledFor(logging.INFO):
+        logger.info("%s %s: %s", action, name, why())
 
 
 def count_findings(store: Store, artifact: Artifact) -> None:

@@ -8,7 +8,10 @@ from identity.cache import outcomes
 from identity.cache.artifact import Artifact
 from identity.cache.local import counters
 from identity.cache.local.store import Store
+from identity.cache.shared import problems
+from identity.cache.shared.search import Compare, Search
 from identity.errors import InputError, warn
+from identity.runtime import registry
 
 if TYPE_CHECKING:
     from identity.cache.shared.remote import Remote
@@ -24,21 +27,34 @@ def obtain(
     adopt: Callable[[Artifact], Artifact | None],
     build: Callable[[Callable[[], None]], Artifact],
     why: Callable[[], str],
+    compare: Compare | None = None,
 ) -> Artifact:
     """One process of a machine fetches or builds, and the others find what it stored.
 
     `subject` gives the digest of what is asked for. `adopt` checks and stores a signed entry.
     `build` is handed a way to let waiting processes go, should its result not be cacheable.
+    `why` says why the store misses, and `compare` why an entry of the remote was not adopted.
     """
     store.reopen()
     try:
         if artifact := find():
             return artifact
-        remote = _remote(store)
+        remote, search = open_remote(store)
+        if search:
+            registry.add_finding(problems.finding("remote-misconfigured", str(search.problem)))
+            warn(str(search.problem), once=search.problem)
         with store.lock(lock_key) as lock:
-            if artifact := find() or (remote.fetch(store, subject(), adopt) if remote else None):
+            if artifact := find():
                 return artifact
-            outcomes.allow_miss(store, name, why)
+            if remote and (search := remote.fetch(store, subject(), adopt)).artifact:
+                return search.artifact
+
+            def of_remote() -> str:
+                return "; ".join(search.reasons(compare)) if search else ""
+
+            outcomes.allow_miss(store, name, why, of_remote)
+            if search:
+                outcomes.log("not fetching", name, of_remote)
             artifact = build(lock.release)
         if remote:
             remote.offer(store, artifact)
@@ -47,9 +63,10 @@ def obtain(
         counters.flush(store)
 
 
-def _remote(store: Store) -> "Remote | None":
+def open_remote(store: Store) -> "tuple[Remote | None, Search | None]":
+    """The remote that a compile would ask or, if its settings will not do, a search that failed."""
     if store.path is None or not settings.text("IDENTITY_REMOTE"):
-        return None
+        return None, None
     # These have fork hooks of their own, which go wrong if they appear while a fork waits. So they
     # are imported before the slow part.
     with forks.delayed():
@@ -61,7 +78,6 @@ def _remote(store: Store) -> "Remote | None":
 
     try:
         with forks.delayed():  # This imports the storage client, and contacts nothing yet.
-            return remote.current()
+            return remote.current(), None
     except InputError as error:
-        warn(str(error), once=str(error))
-        return None
+        return None, Search(problem=str(error))

@@ -38,6 +38,12 @@ def build(toolchain: Toolchain, job: Job, on_refusal: Callable[[], None]) -> Bui
         return _build(toolchain, job, clock, on_refusal)
 
 
+def foreseen(toolchain: Toolchain, job: Job) -> tuple[Finding, ...]:
+    """The findings of a build that are known without compiling."""
+    job = placement.place(job)
+    return _analyse(toolchain, job, Reader(job.roots, job.directory)).findings
+
+
 def _build(
     toolchain: Toolchain, job: Job, clock: changes.Clock, on_refusal: Callable[[], None]
 ) -> Built:

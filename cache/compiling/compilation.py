@@ -100,10 +100,11 @@ class Compilation:
             self.job.name,
             lock_key=self._lock_key(),
             subject=lambda: digest(self.request),
-            find=self._from_store,
+            find=self.from_store,
             adopt=self._adopt,
             build=self._build,
             why=self._explain,
+            compare=self.compare,
         )
         return outcomes.deliver(artifact, strict)
 
@@ -137,7 +138,7 @@ class Compilation:
             self._hold(held.artifact, witness(reader))
         return outcomes.hit(self.store, held.artifact, held.files)
 
-    def _from_store(self) -> Artifact | None:
+    def from_store(self) -> Artifact | None:
         # An empty store is a miss without the compiler's hashes, which the build then makes.
         if not lookup.has_name(self.store, self.job.name) or not self.tools.compiler.known:
             return None
@@ -203,7 +204,12 @@ class Compilation:
         self.store.memory.put(self._call, held, proof, files, text)
         return files
 
+    def compare(self, earlier: CompileKey) -> list[str]:
+        with forks.delayed():
+            from identity.cache.compiling.explain import summary
+        return summary(earlier, self.request, self.job)
+
     def _explain(self) -> str:
         with forks.delayed():
-            from identity.cache.compiling.explain import explain
-        return "; ".join(explain(self.store, self.request, self.job).reasons)
+            from identity.cache.compiling.explain import of_store
+        return "; ".join(of_store(self.store, self.request, self.job).reasons)

@@ -2,48 +2,55 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
+from typing import NamedTuple
 
 from identity.cache.keys import CompileKey, Request
 from identity.cache.local import lookup
 from identity.cache.local.store import Store
 from identity.headers.manifest import Manifest, Reader, Unreadable, locate
 from identity.libraries import Binary
-from identity.records import diff, record
+from identity.records import diff, digest
+from identity.text import abridged
 from identity.toolchain.job import Compiler, Job
 from identity.toolchain.options import PASSING
 
 _REASONS_SHOWN = 10  # A new toolkit changes hundreds of headers.
 
 
-@record("identity.explanation")
-class Explanation:
-    hit: bool
+class Miss(NamedTuple):
     nearest: str | None  # the key of the build that it is compared with
-    reasons: tuple[str, ...]
+    reasons: Sequence[str]
 
 
-def explain(store: Store, request: Request, job: Job) -> Explanation:
-    """Compiles nothing, and changes no entry."""
-    reader = Reader(job.roots)
-    compared = []
-    for earlier in chain(lookup.indexed(store, request), lookup.indexed(store, request.name)):
-        if lookup.confirm(earlier, request, job):
-            return Explanation(True, earlier.key, ())
-        if earlier.inputs:
-            before = earlier.inputs.request
-            reasons = [*differences(earlier.inputs, request, job, reader)]
-            # Another compiler or another source is only one reason, but makes the build a poor
-            # comparison.
-            far = before.compiler.name != request.compiler.name, before.source != request.source
-            compared.append(((*far, len(reasons)), earlier.key, reasons))
-    if not compared:
-        return Explanation(False, None, (f"no earlier build of {request.name} is in the cache",))
-    _, nearest, reasons = min(compared, key=lambda candidate: candidate[0])
-    if len(reasons) > _REASONS_SHOWN + 1:
-        reasons[_REASONS_SHOWN:] = [f"and {len(reasons) - _REASONS_SHOWN} more"]
-    return Explanation(False, nearest, tuple(reasons or ["links between its headers changed"]))
+def of_store(store: Store, request: Request, job: Job) -> Miss:
+    earlier = chain(lookup.indexed(store, request), lookup.indexed(store, request.name))
+    found = from_nearest((each.inputs for each in earlier if each.inputs), request, job)
+    return found or Miss(None, [f"no earlier build of {request.name} is in the cache"])
+
+
+def from_nearest(builds: Iterable[CompileKey], request: Request, job: Job) -> Miss | None:
+    reader = Reader(job.roots, job.directory)
+
+    def distance(earlier: CompileKey) -> tuple[bool, bool, int]:
+        # Another compiler or another source is only one reason, but makes the build a poor
+        # comparison.
+        before = earlier.request
+        far = before.compiler.name != request.compiler.name, before.source != request.source
+        return *far, len([*differences(earlier, request, job, reader)])
+
+    nearest = min(builds, key=distance, default=None)
+    return Miss(digest(nearest), summary(nearest, request, job)) if nearest else None
+
+
+def summary(earlier: CompileKey, request: Request, job: Job) -> list[str]:
+    reader = Reader(job.roots, job.directory)
+    if reasons := [*differences(earlier, request, job, reader)]:
+        return abridged(reasons, _REASONS_SHOWN)
+    if reader.confirms(earlier.manifest):
+        return ["nothing changed, but the store's index no longer leads to it"]
+    return ["links between its headers changed"]
 
 
 def differences(earlier: CompileKey, request: Request, job: Job, reader: Reader) -> Iterator[str]:

@@ -19,7 +19,9 @@ def causes(tools: Toolchain, reader: Reader, analysis: Analysis, log: str) -> tu
     def resolve(path: str) -> Path:
         return Path(os.path.realpath(os.path.join(reader.directory, path)))
 
-    blamed = [resolve(path) for path in _ERROR.findall(log) if "\0" not in path]
+    # The log was decoded as UTF-8, whatever encoding the locale gives the names of files.
+    named = _ERROR.findall(os.fsdecode(log.encode(errors="replace")))
+    blamed = [resolve(path) for path in named if "\0" not in path]
     read = {os.path.dirname(reader.path(name)) for name, seen in reader.seen.items() if seen}
     folders = sorted({*map(resolve, read), *(file.parent for file in blamed)})
     # Headers that were not read cannot be at fault, unless it is for lacking the one asked for.

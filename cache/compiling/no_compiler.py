@@ -11,11 +11,11 @@ from typing import NoReturn
 
 import attrs
 
-from identity import toolchain
+from identity import settings, toolchain
 from identity.artifacts import Kind, Origin
 from identity.cache import outcomes
 from identity.cache.artifact import Artifact
-from identity.cache.compiling.explain import differences
+from identity.cache.compiling.explain import Miss, differences
 from identity.cache.compiling.logs import moved
 from identity.cache.keys import CompileKey, Request, any_release
 from identity.cache.local import counters, lookup
@@ -62,31 +62,47 @@ class NoCompiler:
 def serve(store: Store, job: Job, compiler: Compiler, revisions: Mapping[str, str]) -> Artifact:
     """The artifact imported last that fits. Raises CacheMissError, which says what differs."""
     request = Request.of(job, compiler, revisions)
-    call = (wanted := digest(request), job.roots, job.place)
+    call = (digest(request), job.roots, job.place)
     held = store.memory.get(call)
     if held and held.witness and held.witness.holds() and _inputs(held.artifact).is_in_place(job):
         return outcomes.hit(store, held.artifact, held.files)
     store.reopen()
     try:
-        for artifact in _placed(lookup.indexed(store, request), job):
-            reader = Reader(artifact.roots)
-            if (
-                digest(portable_request(artifact)) == wanted
-                and _inputs(artifact).is_in_place(job)
-                and reader.confirms(_expected(artifact))
-            ):
-                files = [
-                    *lookup.files_of(artifact),
-                    (EntryType.INDEX, slot(EntryType.INDEX, request)),
-                ]
-                in_memory = attrs.evolve(artifact, origin=Origin.MEMORY)
-                store.memory.put(call, in_memory, witness(reader), files)
-                return outcomes.deliver(outcomes.hit(store, artifact, files), None)
+        if found := find(store, request, job):
+            artifact, reader = found
+            files = [*lookup.files_of(artifact), (EntryType.INDEX, slot(EntryType.INDEX, request))]
+            in_memory = attrs.evolve(artifact, origin=Origin.MEMORY)
+            store.memory.put(call, in_memory, witness(reader), files)
+            return outcomes.deliver(outcomes.hit(store, artifact, files), None)
         store.counts["misses"] += 1
     finally:
         counters.flush(store)
-    reason = store.problem or _why(store, request, job)
+    reason = "; ".join(why(store, request, job).reasons)
     raise CacheMissError(f"{job.name} is not cached, and IDENTITY_NO_COMPILER is set: {reason}")
+
+
+def find(store: Store, request: Request, job: Job) -> tuple[Artifact, Reader] | None:
+    """The artifact imported last that fits, and what was read to prove that."""
+    wanted = digest(request)
+    for artifact in _placed(lookup.indexed(store, request), job):
+        reader = Reader(artifact.roots)
+        if (
+            digest(portable_request(artifact)) == wanted
+            and _inputs(artifact).is_in_place(job)
+            and reader.confirms(_expected(artifact))
+        ):
+            return artifact, reader
+    return None
+
+
+def why(store: Store, request: Request, job: Job) -> Miss:
+    miss = _from_nearest(store, request, job)
+    reasons = [store.problem] if store.problem else [*miss.reasons]
+    if store.path is None:
+        reasons = ["the cache is turned off, by IDENTITY_NO_CACHE or cache=False"]
+    elif settings.text("IDENTITY_REMOTE"):
+        reasons.append("the remote is not asked without a compiler")
+    return Miss(miss.nearest, reasons)
 
 
 def _inputs(artifact: Artifact) -> CompileKey:
@@ -119,7 +135,7 @@ def _expected(artifact: Artifact) -> Manifest:
     )
 
 
-def _why(store: Store, request: Request, job: Job) -> str:
+def _from_nearest(store: Store, request: Request, job: Job) -> Miss:
     def reasons(artifact: Artifact) -> list[str]:
         portable = portable_request(artifact)
         fits = portable.folders == request.folders
@@ -128,10 +144,11 @@ def _why(store: Store, request: Request, job: Job) -> str:
         return list(differences(earlier, request, job, Reader(artifact.roots)))
 
     earlier = [*lookup.indexed(store, request), *lookup.indexed(store, request.name)]
-    compared = sorted((reasons(artifact) for artifact in _placed(earlier, job)), key=len)
+    compared = [Miss(artifact.key, reasons(artifact)) for artifact in _placed(earlier, job)]
     if not compared:
-        return f"no bundle with {job.name} has been imported"
-    return "; ".join(compared[0]) or "it was not imported from a bundle"
+        return Miss(None, [f"no bundle with {job.name} has been imported"])
+    nearest = min(compared, key=lambda miss: len(miss.reasons))
+    return Miss(nearest.nearest, nearest.reasons or ["it was not imported from a bundle"])
 
 
 def _cannot_compile(what: Job | Artifact) -> NoReturn:

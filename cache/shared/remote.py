@@ -10,17 +10,20 @@ import os
 import re
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from identity import settings, signing
 from identity.cache.artifact import Artifact
 from identity.cache.envelope import Damaged
 from identity.cache.local.lookup import MAX_VARIANTS
 from identity.cache.local.store import Store
-from identity.cache.shared import container, trust
-from identity.cache.shared.container import Purpose
-from identity.cache.shared.transport import Object, Transport, Unreachable
+from identity.cache.shared import container, problems, trust
+from identity.cache.shared.container import Purpose, Trusted
+from identity.cache.shared.search import Search
+from identity.cache.shared.transport import Transport, Unreachable
 from identity.errors import InputError, StoreError, warn
 from identity.records import digest
+from identity.runtime import registry
 
 _BACKOFF = 60.0  # seconds without a request after a fault; doubled by each further one
 _LONGEST_BACKOFF = 3600.0
@@ -29,7 +32,51 @@ _LONGEST_BACKOFF = 3600.0
 _SLACK = 1 << 16
 
 _SIGNER_DIGITS = 16
-_NAME = re.compile(rf"([0-9a-f]{{64}})\.([0-9a-f]{{{_SIGNER_DIGITS}}})")
+FOLDER = f"v{container.VERSION}"
+_PATH = re.compile(rf"{FOLDER}/([0-9a-f]{{64}})/([0-9a-f]{{64}})\.([0-9a-f]{{{_SIGNER_DIGITS}}})")
+
+
+class Name(NamedTuple):
+    """What an object's path claims about it."""
+
+    subject: str
+    key: str
+    signer: str
+
+    @classmethod
+    def parse(cls, path: str) -> "Name | None":
+        return cls(*match.groups()) if (match := _PATH.fullmatch(path)) else None
+
+    @property
+    def path(self) -> str:
+        return f"{FOLDER}/{self.subject}/{self.key}.{self.signer}"
+
+    def claims(self, trusted: Trusted) -> bool:
+        return self.signer in map(short, trusted)
+
+
+def short(key_id: str) -> str:
+    return key_id[:_SIGNER_DIGITS]
+
+
+def timeout() -> float:
+    return settings.seconds("IDENTITY_REMOTE_TIMEOUT", 10)
+
+
+def read(
+    transport: Transport, name: Name, size: int, trusted: Trusted, deadline: float
+) -> Artifact | None:
+    """The entry that was listed with this size; None if it is gone. Raises Damaged, Unreachable."""
+    if not 0 < size <= container.MAX_BYTES_OF_ONE:
+        raise Damaged(f"no entry has {size} bytes")
+    if (data := transport.get(name.path, size + _SLACK, deadline)) is None:
+        return None
+    file = io.BytesIO(data)
+    table = container.read_table(file, Purpose.REMOTE, trusted)
+    match list(container.read_artifacts(file, table)):
+        case [artifact] if (artifact.key, _subject(artifact)) == (name.key, name.subject):
+            return artifact
+    raise Damaged("it was signed for another key")
 
 
 class _Backoff:
@@ -56,42 +103,60 @@ class Remote:
         self._transport = Transport(url)
         self.url = url  # Transport has refused any URL that could hold a secret.
         self._key, self._trusted = trust.signing_key(), trust.trusted_keys()
-        self._timeout = settings.seconds("IDENTITY_REMOTE_TIMEOUT", 10)
+        self._timeout = timeout()
         # Reading and writing back off separately, since a user who may not write can still read.
         self._reading, self._writing = _Backoff(), _Backoff()
-        self._there: set[str] = set()  # the names of objects that were fetched or pushed
+        self._last_fault = Search()
+        self._reported: set[str] = set()  # the codes of findings
+        self._there: set[Name] = set()  # the objects that were fetched or pushed
 
     @property
     def pushes(self) -> bool:
         return self._key is not None
 
+    def search(self, subject: str, adopt: Callable[[Artifact], Artifact | None]) -> Search:
+        """Offer each trusted entry to `adopt`, newest first, until it gives a result."""
+        deadline, folder = time.monotonic() + self._timeout, f"{FOLDER}/{subject}"
+        search = Search()
+        try:
+            listed = self._transport.list(folder, deadline, may_be_new=self.pushes)
+            sizes = {name: o.size for o in listed if (name := Name.parse(f"{folder}/{o.name}"))}
+            if other := next((name for name in sizes if not name.claims(self._trusted)), None):
+                search = Search(untrusted=str(container.untrusted(other.signer)))
+            for name in [name for name in sizes if name.claims(self._trusted)][:MAX_VARIANTS]:
+                try:
+                    entry = read(self._transport, name, sizes[name], self._trusted, deadline)
+                except Damaged as error:
+                    search = search._replace(damaged=f"{name.path}: {error}")
+                    continue
+                if entry and (artifact := adopt(entry)):
+                    self._there.add(name)
+                    return Search(artifact)
+                if entry and entry.inputs:
+                    search = search._replace(unfit=(*search.unfit, entry.inputs))
+        except Unreachable as error:
+            return search._replace(problem=f"the remote cache {self.url} cannot be read ({error})")
+        return search
+
     def fetch(
         self, store: Store, subject: str, adopt: Callable[[Artifact], Artifact | None]
-    ) -> Artifact | None:
-        """Offer each trusted entry to `adopt`, newest first, and return its first result."""
+    ) -> Search:
+        """A compile's search. It counts and reports a fault, and then lets the remote rest."""
         if self._reading:
-            return None
-        deadline, artifact = time.monotonic() + self._timeout, None
-        try:
-            listed = self._transport.list(_folder(subject), deadline, may_be_new=self.pushes)
-            ours, refusal = self._of_trusted_signers(listed)
-            for key, found in ours[:MAX_VARIANTS]:
-                try:
-                    candidate = self._get(subject, key, found, deadline)
-                except Damaged as error:
-                    refusal = f"{_folder(subject)}/{found.name}: {error}"
-                    continue
-                if candidate and (artifact := adopt(candidate)):
-                    self._there.add(found.name)
-                    break
-        except Unreachable as error:
+            return self._last_fault
+        search = self.search(subject, adopt)
+        if search.problem:
+            self._last_fault = Search(problem=search.problem)
             self._reading.begin()
-            self._warn(store, "read", f"cannot be read ({error}); compiling here instead")
-            return None
+            self._warn(store, "remote-unreadable", search.problem)
+            return search
         self._reading.reset()
-        if refusal and not artifact:
-            self._warn(store, "trust", f"has an entry that is refused; compiling here. {refusal}")
-        return artifact
+        refused = f"the remote cache {self.url} has an entry that is refused"
+        if search.damaged:
+            self._warn(store, "remote-damaged", f"{refused}: {search.damaged}")
+        elif search.untrusted and not search.unfit:
+            self._warn(store, "remote-untrusted", f"{refused}: {search.untrusted}")
+        return search
 
     def offer(self, store: Store, artifact: Artifact) -> None:
         """Push, if this machine has a signing key and the remote has not failed lately."""
@@ -99,7 +164,8 @@ class Remote:
             try:
                 self._push(artifact)
             except StoreError as error:
-                self._warn(store, "write", f"cannot be written ({error}); kernels are not shared")
+                message = f"the remote cache {self.url} cannot be written ({error})"
+                self._warn(store, "remote-unwritable", message, "kernels are not shared")
 
     def require(self, artifact: Artifact) -> None:
         """Push, unless it is known to be there under this machine's key. Raises StoreError."""
@@ -111,53 +177,32 @@ class Remote:
             except StoreError as error:
                 raise StoreError(f"it was not pushed to {self.url}: {error}") from None
 
-    def _of_trusted_signers(
-        self, listed: list[Object]
-    ) -> tuple[list[tuple[str, Object]], str | None]:
-        """The objects whose names claim a trusted signer, by key, and why others are refused."""
-        signers = {signer[:_SIGNER_DIGITS] for signer in self._trusted}
-        named = [(match, found) for found in listed if (match := _NAME.fullmatch(found.name))]
-        ours = [(match[1], found) for match, found in named if match[2] in signers]
-        if named and not ours:
-            return [], f"{named[0][1].name}: {container.untrusted(named[0][0][2])}"
-        return ours, None
-
-    def _get(self, subject: str, key: str, found: Object, deadline: float) -> Artifact | None:
-        if not 0 < found.size <= container.MAX_BYTES_OF_ONE:
-            raise Damaged(f"no entry has {found.size} bytes")
-        name = f"{_folder(subject)}/{found.name}"
-        if (data := self._transport.get(name, found.size + _SLACK, deadline)) is None:
-            return None
-        file = io.BytesIO(data)
-        table = container.read_table(file, Purpose.REMOTE, self._trusted)
-        match list(container.read_artifacts(file, table)):
-            case [artifact] if (artifact.key, _subject(artifact)) == (key, subject):
-                return artifact
-        raise Damaged("it was signed for another key")
-
-    def _name(self, artifact: Artifact) -> str:
+    def _name(self, artifact: Artifact) -> Name:
         assert self._key is not None
-        return f"{artifact.key}.{signing.key_id(self._key.public_key())[:_SIGNER_DIGITS]}"
+        signer = short(signing.key_id(self._key.public_key()))
+        return Name(_subject(artifact), str(artifact.key), signer)
 
     def _push(self, artifact: Artifact) -> None:
         assert self._key is not None
         container.write(file := io.BytesIO(), Purpose.REMOTE, [artifact], self._key)
-        path = f"{_folder(_subject(artifact))}/{self._name(artifact)}"
+        name = self._name(artifact)
         try:
-            self._transport.put(path, file.getvalue(), time.monotonic() + self._timeout)
+            self._transport.put(name.path, file.getvalue(), time.monotonic() + self._timeout)
         except Unreachable:
             self._writing.begin()
             raise
         self._writing.reset()
-        self._there.add(self._name(artifact))
+        self._there.add(name)
 
-    def _warn(self, store: Store, topic: str, what: str) -> None:
+    def _warn(
+        self, store: Store, code: str, message: str, effect: str = "that counts as a miss"
+    ) -> None:
         store.counts["remote-errors"] += 1
-        warn(f"the remote cache {self.url} {what}", once=("remote", self.url, topic))
-
-
-def _folder(subject: str) -> str:
-    return f"v{container.VERSION}/{subject}"
+        # A job's report gets the first fault of each kind, and so never has to ask the remote.
+        if code not in self._reported:
+            self._reported.add(code)
+            registry.add_finding(problems.finding(code, message))
+        warn(f"{message}; {effect}", once=(code, self.url))
 
 
 def _subject(artifact: Artifact) -> str:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from identity import policies
 from identity.audit import jobs
-from identity.audit.collect import environment, hardware, inside, packages, process, sources
+from identity.audit.collect import environment, hardware, inside, packages, process, remote, sources
 from identity.audit.model import Graph, Report, Runtime, Source
 from identity.audit.observation import Observer, finish
 from identity.cache.local import store as stores
@@ -87,7 +87,7 @@ def of_machine(
         if not gpus.devices:
             build, note = sources.with_target(build, chosen)
             findings.extend(filter(None, [note]))
-        source, made_by = sources.audit(build, chosen)
+        source, made_by = sources.audit(build, hashes)
         compilers.append(made_by)
         return then(build, source)
 
@@ -101,6 +101,7 @@ def of_machine(
         compilers=sources.distinct(compilers),
         sources=audited,
         other_compilers=other_compilers,
+        remote=remote.health(),
     )
     return finish(draft, [*observed, *findings, *of_others], with_store=True)
 
@@ -120,5 +121,5 @@ def of_build(
     gpus = hardware.here()  # This loads the driver, which is then among the libraries.
     runtime, findings = Observer().observe(process.this(patterns), gpus)
     compilers = sources.distinct(step.inputs.request.compiler for step in steps if step.inputs)
-    draft = Report(runtime, compilers, sources.in_parallel(audit, steps))
+    draft = Report(runtime, compilers, sources.in_parallel(audit, steps), remote=remote.health())
     return finish(draft, findings, with_store=True)

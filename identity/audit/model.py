@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from functools import cached_property
 
+import attrs
+
 from identity.artifacts import Kind
 from identity.audit import packing
 from identity.choices import Choice
@@ -85,7 +87,7 @@ class Source:
     sha256: str | None = None  # of the text as the compiler got it
     manifest: Manifest | None = None
     key: str | None = or_unknown(default=None)
-    artifact: str | None = or_unknown(default=None)  # SHA-256; None if it does not compile
+    artifact: str | None = or_unknown(default=None)  # SHA-256; None if it failed or is missing
     size: int = incidental(default=0)
     origin: str | None = incidental(default=None)
     path: str = incidental(default="")
@@ -177,6 +179,23 @@ class StoreHealth:
     lock_problem: str | None = added(default=None)
 
 
+@record("identity.remote-health")
+class RemoteHealth:
+    url: str | None  # None if it was not used or was refused, since it may then hold a secret
+    used: bool = True  # False if the cache is turned off
+    setting_problem: str | None = None
+    key_problem: str | None = None
+    read_problem: str | None = None
+    write_problem: str | None = None  # A write is tried only by a signer who can read.
+    signer: str | None = None  # the first digits of the id of this machine's key
+    is_new: bool = False  # It is a folder that this signer's first push would create.
+    listed: int = 0  # the entries that were listed
+    more: bool = False  # whether it holds objects that were not listed
+    trusted: int = 0  # those that were read, and are whole
+    untrusted: Mapping[str, int] = attrs.Factory(dict)  # counts, by signer
+    damaged: Mapping[str, str] = attrs.Factory(dict)  # reasons, by path
+
+
 @record("identity.audited-ledger")
 class LedgerState:
     path: str
@@ -198,6 +217,8 @@ class Report:
     workers: tuple[Worker, ...] | None = added(default=None)  # None unless under `identity run`
     # The folder of its trace, a slash, and how the names of that run's files begin.
     trace: str | None = added(default=None, role=incidental)
+    # None unless one is set, and this is an audit of the machine or of a build.
+    remote: RemoteHealth | None = added(default=None, role=incidental)
 
     @property
     def digest(self) -> str:

@@ -3,15 +3,15 @@
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from identity import settings
+from identity.artifacts import Origin
 from identity.cache import Artifact, described
 from identity.cache.compiling.arguments import choose, make_job
-from identity.cache.compiling.explain import Explanation, explain
-from identity.cache.keys import Request
+from identity.cache.compiling.dry_run import Explanation, ReadOnlyStore, explain_job
 from identity.cache.local import maintenance
 from identity.cache.local import store as stores
 from identity.cache.local.eviction import Removal
@@ -19,14 +19,15 @@ from identity.cache.local.store import Store
 from identity.cli import flags, fleet
 from identity.cli.group import Group
 from identity.cli.terminal import amount, print_json, print_table, say, size
-from identity.errors import InputError
-from identity.findings import Finding
-from identity.headers.manifest import Reader
+from identity.errors import InputError, ToolchainError
 from identity.launcher import command as commands
 from identity.launcher import jobs
 from identity.launcher.command import Declined
-from identity.records import to_json
-from identity.toolchain.job import Job, Toolchain
+from identity.text import count
+from identity.toolchain.nvcc.arguments import ShellSyntax
+
+if TYPE_CHECKING:
+    from identity.cache.shared.inventory import Inventory
 
 
 @click.group("cache", cls=Group, commands=[fleet.warm, fleet.export, fleet.import_])
@@ -47,9 +48,9 @@ def stats(as_json: bool) -> None:
             ("store", stats.path),
             ("entries", stats.entries),
             ("size", size(stats.bytes) + cap),
-            *((f"hits, {origin}", count) for origin, count in stats.hits.items()),
+            *((f"hits, {origin}", n) for origin, n in stats.hits.items()),
             ("misses", stats.misses),
-            *((f"not cached: {code}", count) for code, count in stats.uncached.items()),
+            *((f"not cached: {code}", n) for code, n in stats.uncached.items()),
             ("evictions", stats.evictions),
             ("damaged entries met", stats.damaged),
             ("I/O errors", stats.io_errors),
@@ -59,19 +60,66 @@ def stats(as_json: bool) -> None:
 
 
 @command.command("list")
+@click.option(
+    "--limit",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="List this many of the remote's objects.",
+)
 @flags.as_json
-def list_entries(as_json: bool) -> None:
-    """List the entries, most recently used first."""
+def list_entries(limit: int | None, as_json: bool) -> None:
+    """List the entries, most recently used first, and then those of the remote.
+
+    With --limit 0 the remote is not asked.
+    """
     entries = maintenance.listing(stores.current())
+    has_remote = bool(settings.text("IDENTITY_REMOTE")) and limit != 0
     if as_json:
-        return print_json({"entries": entries})
-    if not entries:
-        return say("The cache is empty.")
+        of_remote = {"remote": _as_document(_inventory(limit))} if has_remote else {}
+        return print_json({"entries": entries, **of_remote})
+    if entries:
+        rows = (
+            (e.key[:12], e.name, e.kind, e.arch or "", size(e.bytes), e.headers, e.last_used)
+            for e in entries
+        )
+        print_table([("key", "name", "kind", "target", "size", "headers", "last used"), *rows])
+    else:
+        say("The local cache is empty." if has_remote else "The cache is empty.")
+    return _show_remote(_inventory(limit)) if has_remote else None
+
+
+def _inventory(limit: int | None) -> "Inventory":
+    from identity.cache.shared import inventory
+
+    most = limit or inventory.MOST_LISTED
+    return inventory.take(most, most)
+
+
+def _as_document(found: "Inventory") -> dict[str, object]:
+    problem = found.setting_problem or found.read_problem or found.key_problem
+    return {"url": found.url, "problem": problem, "more": found.more, "entries": found.entries}
+
+
+def _show_remote(found: "Inventory") -> None:
+    name, entries = f"The remote {found.url or ''}".rstrip(), found.entries
+    say()
+    if not entries and (problem := found.setting_problem or found.read_problem):
+        say(f"{name} cannot be listed: {problem}. `identity audit` says what to do.")
+        return
+    if found.more:
+        say(f"{name} holds more than is listed here; --limit lists more.")
+    else:
+        say(f"{name} holds {count(len(entries), 'entry', 'entries')}.")
     rows = (
-        (e.key[:12], e.name, e.kind, e.arch or "", size(e.bytes), e.headers, e.last_used)
+        (e.key[:12], e.name or "", e.kind or "", e.arch or "", size(e.bytes), e.pushed, e.signer,
+         f"{e.state}: {e.problem}" if e.problem else e.state)
         for e in entries
-    )
-    return print_table([("key", "name", "kind", "target", "size", "headers", "last used"), *rows])
+    )  # fmt: skip
+    if entries:
+        print_table([("key", "name", "kind", "target", "size", "pushed", "signer", "state"), *rows])
+    if unread := sum(entry.state == "unread" for entry in entries):
+        limits = "they are gone, or the time or the bytes for reading ran out"
+        say(f"{unread} not read: {found.key_problem or found.read_problem or limits}.")
 
 
 @command.command("explain")
@@ -82,65 +130,69 @@ def list_entries(as_json: bool) -> None:
 def explain_source(
     source: str, arguments: tuple[str, ...], build: dict[str, Any], as_json: bool
 ) -> None:
-    """Say whether SOURCE would hit, and if not, what changed. Compiles nothing.
+    """Say whether SOURCE would hit, here or on the remote, and if not, why. Changes nothing.
 
     For the name of a Triton kernel, or a Python file of them, say why each was last compiled. For a
     command of a build, give it after two dashes: explain -- nvcc -c k.cu
     """
-    store = stores.current()
-    store.require()
-    if not arguments and (builds := _of_triton(store, Path(source))):
-        return _explain_builds(store, builds, as_json)
+    if not arguments and (builds := _of_triton(stores.current(), Path(source))):
+        return _explain_builds(stores.current(), builds, as_json)
+    store = ReadOnlyStore()
     if arguments:
         answers = [_of_command(store, [source, *arguments])]
     else:
         each = list(flags.each_target(build))
         answers = [
-            (f"{source} for {one['arch']}" if each[1:] else source, *_of_file(store, source, one))
+            (f"{source} for {one['arch']}" if each[1:] else source, _of_file(store, source, one))
             for one in each
         ]
     if as_json:
-        documents = [{**to_json(answer), "findings": findings} for _, answer, findings in answers]
+        documents = [answer for _, answer in answers]
         if len(documents) == 1:
             return print_json(documents[0])
         return print_json({"targets": dict(zip(build["arch"], documents, strict=True))})
-    for subject, answer, findings in answers:
-        if answer.hit:
-            say(f"{subject} hits {answer.nearest:.12}.")
-            continue
-        nearest = f" Compared with {answer.nearest:.12}:" if answer.nearest else ""
-        say(f"{subject} misses.{nearest}")
-        for line in (*answer.reasons, *(f"cannot be cached: {finding}" for finding in findings)):
-            say(f"  {line}")
+    for subject, answer in answers:
+        _show_explanation(subject, answer)
     return None
 
 
-def _of_file(
-    store: Store, source: str, build: dict[str, Any]
-) -> tuple[Explanation, tuple[Finding, ...]]:
+def _show_explanation(subject: str, answer: Explanation) -> None:
+    if answer.hit:
+        where = " on the remote" if answer.origin is Origin.REMOTE else ""
+        say(f"{subject} hits {answer.nearest:.12}{where}.")
+        return
+    nearest = f" Compared with {answer.nearest:.12}:" if answer.nearest else ""
+    say(f"{subject} misses.{nearest}")
+    for line in (*answer.reasons, *(f"cannot be cached: {finding}" for finding in answer.findings)):
+        say(f"  {line}")
+    if answer.setting:
+        say(f"A compile would fail, because {answer.setting} is set.")
+
+
+def _of_file(store: ReadOnlyStore, source: str, build: dict[str, Any]) -> Explanation:
     asked = build["arch"], build["kind"], build["options"]
     tools, build["options"] = choose(build.pop("compiler"), store.hashes, *asked)
-    return _of_job(store, tools, make_job(tools, Path(source), name=None, headers=None, **build))
+    job = make_job(tools, Path(source), name=None, headers=None, **build)
+    return explain_job(store, tools, job)
 
 
-def _of_job(store: Store, tools: Toolchain, job: Job) -> tuple[Explanation, tuple[Finding, ...]]:
-    answer = explain(store, Request.of(job, tools.compiler, {}), job)
-    return answer, () if answer.hit else tools.analyse(job, Reader(job.roots)).findings
-
-
-def _of_command(store: Store, words: list[str]) -> tuple[str, Explanation, tuple[Finding, ...]]:
+def _of_command(store: ReadOnlyStore, words: list[str]) -> tuple[str, Explanation]:
     try:
         command, options = commands.read(words)
         commands.check(command, options, os.environ)
         with jobs.prepared(command, store, os.environ) as (tools, job, _):
-            return command.source, *_of_job(store, tools, job)
-    except Declined as declined:
-        return "This command", Explanation(False, None, (f"it is left to nvcc: {declined}",)), ()
+            return command.source, explain_job(store, tools, job)
+    except (Declined, ShellSyntax, ToolchainError) as error:  # The launcher hands these over.
+        reason = str(error).partition("\n")[0]
+        return "This command", Explanation(False, None, (f"it is left to nvcc: {reason}",))
 
 
 def _of_triton(store: Store, source: Path) -> list[Artifact]:
+    if source.suffix != ".py" and source.is_file():
+        return []
+    store.require()
     if source.suffix != ".py":
-        return [] if source.is_file() else [*filter(None, [described.latest(store, str(source))])]
+        return [*filter(None, [described.latest(store, str(source))])]
     try:
         names = re.findall(r"^\s*def (\w+)", source.read_text(errors="replace"), re.MULTILINE)
     except OSError as error:

@@ -7,11 +7,14 @@ import threading
 from pathlib import Path
 
 from identity import errors, signing
+from identity.runtime import registry
 
 
 class Fleet:
     def __init__(self, folder, monkeypatch):
         self.folder, self._patch, self._machines = folder, monkeypatch, 0
+        # A fault of the remote would otherwise be in the reports of later tests.
+        monkeypatch.setattr(registry, "_findings", {})
 
     def key(self, name="ci"):
         if not (path := self.folder / f"{name}.key").exists():

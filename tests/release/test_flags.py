@@ -39,6 +39,7 @@ COMMANDS = {
 ADDED = {
     "audit": {"--build="},
     "cache explain": {"<arguments>..."},
+    "cache list": {"--limit="},
     "run": {
         *("--rules=", "--trace", "--trace-ops=...", "--pin=", "--strict", "--plan="),
         *("--watch=...", "--policies"),

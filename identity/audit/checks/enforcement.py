@@ -31,7 +31,8 @@ CODES = frozenset(
     rule-unchecked run-unfinished stale-replay store-unsafe store-unwritable target-assumed
     triton-unbounded unbounded-source unknown-compiler unknown-directory unknown-input
     unreadable-header untracked-option varying-setting volatile-macro worker-unseen
-    left-to-nvcc output-changed
+    left-to-nvcc output-changed kernel-missing remote-bad-keys remote-damaged remote-empty
+    remote-misconfigured remote-unreadable remote-untrusted remote-unused remote-unwritable
     """.split()  # noqa: SIM905
 )
 _DRIFT_SHOWN = 20

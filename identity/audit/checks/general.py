@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from identity.artifacts import Kind
-from identity.audit.checks import installs
+from identity.audit.checks import installs, remote
 from identity.audit.model import Report, Runtime, StoreHealth
 from identity.findings import Finding, Severity
 from identity.policies.declared import TORCH
@@ -39,6 +39,8 @@ def check(report: Report) -> Iterator[Finding]:
         yield from runtime.live.findings if runtime.live else ()
     if report.store:
         yield from _store(report.store)
+    if report.remote:
+        yield from remote.check(report.remote)
     if report.ledger and (problem := report.ledger.problem):
         yield Finding("ledger-unreadable", problem, remedy="Mend it, or restore it from git.")
 

@@ -38,6 +38,11 @@ def rebuild(build: Build, source: Source) -> Source:
     """`source`, with the outcome. One build varies everything; more follow if it differs."""
     if source.artifact is None:
         return source
+    if settings.flag("IDENTITY_NO_COMPILER"):
+        message = "it cannot be built again, because IDENTITY_NO_COMPILER is set"
+        remedy = "Run --rebuild where there is a compiler, without that setting."
+        refusal = Finding("rebuild-failed", message, source.path, None, Severity.ERROR, remedy)
+        return replace(source, findings=(*source.findings, refusal))
     try:
         findings = tuple(_investigate({**build, "arch": source.arch, "kind": source.kind}, source))
     except (IdentityError, OSError) as error:

@@ -10,13 +10,12 @@ from typing import Any, TypeVar
 from identity import cache, toolchain
 from identity.artifacts import Kind
 from identity.audit.model import Source
-from identity.cache.compiling.arguments import choose
+from identity.cache.compiling.arguments import choose, make_job
 from identity.cache.keys import CompileKey
-from identity.errors import CompileError, IdentityWarning, ToolchainError
+from identity.errors import CacheMissError, CompileError, IdentityWarning, ToolchainError
 from identity.files import FileHashes
 from identity.findings import Finding, Severity
 from identity.records import digest, replace
-from identity.toolchain import target
 from identity.toolchain.job import Compiler, Toolchain
 from identity.toolchain.options import has, take
 from identity.toolchain.releases import header_mismatches, mismatches
@@ -68,7 +67,7 @@ def in_parallel(work: Callable[[T], Source], builds: Sequence[T]) -> tuple[Sourc
             pool.shutdown(cancel_futures=True)
 
 
-def audit(build: Build, tools: Toolchain) -> tuple[Source, Compiler | None]:
+def audit(build: Build, hashes: FileHashes) -> tuple[Source, Compiler | None]:
     """The source, and the compiler that made its artifact, which may be another machine's."""
     path = build["source"]
     try:
@@ -77,15 +76,25 @@ def audit(build: Build, tools: Toolchain) -> tuple[Source, Compiler | None]:
         # The causes are findings of their own here, so the message is the one without them.
         remedy = "Mend the install, or else the source." if error.findings else "Mend the source."
         failure = Finding("compile-failed", error.args[0], str(path), None, Severity.ERROR, remedy)
-        named = take(tuple(build["options"]), "-arch", "--gpu-architecture")[0]
-        arch, kind = target.resolve(
-            tools, named[0] if named else build["arch"], Kind(build["kind"])
+        return _without_artifact(build, hashes, failure, *error.findings), None
+    except CacheMissError as error:
+        remedy = (
+            "Push it with `identity cache warm`, or import a bundle that has it. "
+            "`identity cache explain` may say more."
         )
-        asked = (build["compiler"], tuple(build["options"]), tuple(build["names"]))
-        findings = (failure, *error.findings)
-        return Source(path.name, arch, kind, *asked, path=str(path), findings=findings), None
-
+        source = _without_artifact(build, hashes)
+        message = f"for {source.arch}, {error}"
+        missing = Finding("kernel-missing", message, str(path), None, Severity.ERROR, remedy)
+        return replace(source, findings=(missing,)), None
     return describe(artifact, str(path)), artifact.compiler
+
+
+def _without_artifact(build: Build, hashes: FileHashes, *findings: Finding) -> Source:
+    compiler, path, arch, kind = (build[name] for name in ("compiler", "source", "arch", "kind"))
+    tools, options = choose(compiler, hashes, arch, kind, build["options"])
+    job = make_job(tools, path, None, arch, kind, build["include_dirs"], options, None, ())
+    asked = (compiler, tuple(build["options"]), tuple(build["names"]))
+    return Source(job.name, job.arch, job.kind, *asked, path=str(path), findings=findings)
 
 
 def describe(artifact: cache.Artifact, path: str) -> Source:

@@ -40,7 +40,9 @@ _RANK = list(_AREAS.values())
 # These fields of a source depend on the run, and not on the source.
 _NOT_COMPARED = ("origin", "findings", "reproduced", "size")
 _SUMMARIES = {"policy": "digest", "source": "key", "artifact": "key"}
-_NO_KEY = "A source that does not compile, or cannot be cached, has no key: mend its findings."
+_NO_KEY = (
+    "A source that does not compile, is missing or cannot be cached has no key: mend its findings."
+)
 _NO_HASH = "A file that is unreadable, or was replaced once loaded, has no hash: see the findings."
 _NO_SETTING = "A setting that cannot be read leaves its policy without a digest: see the findings."
 _REMEDIES = {"sources": _NO_KEY, "artifacts": _NO_KEY, "policies": _NO_SETTING}
@@ -133,7 +135,7 @@ def _comparable(report: Report, other: Report) -> Report:
     # A report from outside shows no artifact, and so no compiler of one.
     if live and other.pid and not theirs:
         report = replace(report, compilers=())
-    of_the_audit = dict.fromkeys(("store", "ledger", "pid", "workers", "trace"))
+    of_the_audit = dict.fromkeys(("store", "remote", "ledger", "pid", "workers", "trace"))
     return replace(report, runtime=runtime, findings=(), created="", **of_the_audit)
 
 

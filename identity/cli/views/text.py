@@ -6,17 +6,17 @@ from collections.abc import Iterable
 import click
 
 from identity.audit.model import Report
-from identity.cli.terminal import one_line, paragraph, print_table
-from identity.cli.views import layout
+from identity.cli.terminal import paragraph, print_table
+from identity.cli.views import layout, remote
 from identity.findings import Severity
-from identity.text import count
+from identity.text import count, one_line
 
 _COLOURS = {Severity.ERROR: "red", Severity.WARNING: "yellow", Severity.INFO: "blue"}
 
 
 def show_report(report: Report) -> None:
     """Findings are printed last, so that they stay on the screen."""
-    for section in layout.sections(report):
+    for section in (*layout.sections(report), *remote.sections(report)):
         heading(section.title)
         show_rows(section)
     if report.findings:
