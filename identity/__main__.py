@@ -1,5 +1,6 @@
 """The `identity` command."""
 
+import os
 import sys
 
 
@@ -11,10 +12,17 @@ def main(name: str | None = None) -> None:
 
             launcher.wrap([nvcc, *arguments])
         case _:
-            from identity import cli
+            try:
+                from identity import cli
 
-            cli.main(prog_name=name)
+                cli.start(name)
+            except KeyboardInterrupt:  # It came before the command could take it.
+                sys.exit(130)
 
 
 if __name__ == "__main__":
+    # `python -m` searches the working directory first, where a project may have its own click.py.
+    # The folder stays only if we were found in it.
+    if not sys.flags.safe_path and sys.path[0] != os.path.dirname(os.path.dirname(__file__)):
+        del sys.path[0]
     main("python -m identity")

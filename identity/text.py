@@ -23,3 +23,8 @@ def some(items: Sequence[str], most: int = 6) -> str:
 def printable(text: str) -> str:
     """`text`, with its control characters and undecodable bytes spelled out as escapes."""
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+
+
+def one_line(text: str) -> str:
+    """`text` on one line, so that a file's name cannot start a line of its own."""
+    return printable(text).replace("\n", "\\n")

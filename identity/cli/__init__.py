@@ -4,6 +4,8 @@ Exit status: 0 fine, 1 a finding or a difference, 2 it could not do its job, 130
 """
 
 import contextlib
+import io
+import sys
 import warnings
 from collections.abc import Iterator
 from importlib import import_module
@@ -12,8 +14,9 @@ from typing import Any
 import click
 
 from identity.cli.group import Group
-from identity.cli.terminal import one_line, paragraph
+from identity.cli.terminal import paragraph
 from identity.errors import IdentityError
+from identity.text import one_line
 from identity.version import __version__
 
 INTERRUPTED = 130
@@ -82,6 +85,9 @@ def _as_exit_status() -> Iterator[None]:
         raise
     except (IdentityError, OSError) as error:
         raise _Failure(paragraph(str(error))) from error
+    except UnicodeEncodeError as error:
+        advice = f"cannot be written in {error.encoding}; use a UTF-8 locale, or set PYTHONUTF8=1"
+        raise _Failure(f"{error.object!r:.200} {advice}") from error
     except click.UsageError as error:
         error.message = one_line(error.message)
         raise
@@ -95,3 +101,11 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 @click.version_option(__version__)
 def main() -> None:
     """Reproducible, auditable CUDA builds and runs."""
+
+
+def start(name: str | None) -> None:
+    """Run the command as this process's program."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A file's name may have letters that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    main(prog_name=name)

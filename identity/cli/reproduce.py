@@ -13,9 +13,10 @@ from identity.audit.reproducing.search import Search
 from identity.cli import flags
 from identity.cli.flags import FILE
 from identity.cli.outputs import check_outputs, check_script, spare_other_files
-from identity.cli.terminal import one_line, print_json, say
+from identity.cli.terminal import print_json, say
 from identity.cli.views import divergence, page
 from identity.errors import InputError
+from identity.text import one_line
 
 
 @click.command("reproduce", context_settings={"allow_interspersed_args": False})

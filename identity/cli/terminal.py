@@ -8,12 +8,7 @@ from collections.abc import Iterable, Sequence
 import click
 
 from identity.records import to_json
-from identity.text import printable
-
-
-def one_line(text: str) -> str:
-    """`text` on one line, so that a file's name cannot start a line of its own."""
-    return printable(text).replace("\n", "\\n")
+from identity.text import one_line, printable
 
 
 def say(text: str = "", *, err: bool = False) -> None:

@@ -12,6 +12,7 @@ from identity import audit
 from tests.support import REPO, write
 
 RUN = ["-m", "identity", "run"]
+ELSEWHERE = [str(REPO), os.environ.get("PYTHONPATH", str(REPO))]  # The working directory is not.
 # A job that a shell starts in the background inherits SIGINT as ignored.
 INTERRUPT = "from signal import *; signal(SIGINT, default_int_handler); raise_signal(SIGINT)"
 SHOW = """
@@ -294,3 +295,33 @@ def test_the_report_has_the_graphs_and_kernels_that_ran_and_a_stale_graph_ends_t
     live = audit.read("report.json").runtime.live
     assert [Path(graph.place).name for graph in live.graphs] == ["job.py:5", "job.py:10"]
     assert [artifact.name[:11] for artifact in live.artifacts] == ["cupy_arange"]
+
+
+OWN_MODULES = """
+import multiprocessing, attrs, click, cuda, platform
+from msgpack import exceptions
+
+def names(_=None):
+    return [module.OWNER for module in (attrs, click, cuda, platform, exceptions)]
+
+if __name__ == "__main__":
+    import identity
+    kept = identity.compile("__global__ void k() {}", arch="sm_90")
+    import attrs, cuda, platform
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        print(*names(), *pool.apply(names))
+"""
+
+
+def test_the_script_imports_its_own_modules_and_we_import_ours():
+    files = ["attrs", "click", "cuda", "platform", "msgpack/__init__", "msgpack/exceptions"]
+    write({f"{name}.py": "OWNER = 'script'" for name in files} | {"job.py": OWN_MODULES})
+    printed = python(*RUN, "-o", "r.json", "job.py", PYTHONPATH=os.pathsep.join(ELSEWHERE))
+    assert printed == (0, " ".join(10 * ["script"]) + "\n", "")
+    assert [artifact.name for artifact in audit.read("r.json").built] == ["kernel.cu"]
+
+
+def test_a_script_may_have_a_module_of_our_own_name():
+    write({"app/identity.py": "OWNER = 'script'", "app/job.py": "import identity as i; i.OWNER"})
+    assert python(*RUN, "-o", "r.json", "app/job.py") == (0, "", "")
+    assert not audit.read("r.json").has_errors

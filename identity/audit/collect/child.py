@@ -11,6 +11,7 @@ from typing import Any
 
 from identity.errors import IdentityError
 
+_HOME = os.path.realpath(os.path.abspath(f"{__file__}/../../../.."))
 _PROGRAM = """
 import importlib, json, sys
 sys.path[:], module, name, arguments = json.load(sys.stdin)
@@ -28,7 +29,10 @@ def call(
     """The arguments and the result are JSON values. Raises IdentityError if it gives none."""
     import subprocess
 
-    path = [os.path.abspath(folder) for folder in sys.path]
+    # A project's own attrs.py or cuda.py must not be taken for the package that we need.
+    script = os.path.realpath(getattr(sys.modules["__main__"], "__file__", "."))
+    project = {os.path.dirname(script), os.path.realpath(".")} - {_HOME}
+    path = [folder for folder in map(os.path.realpath, sys.path) if folder not in project]
     try:
         done = subprocess.run(
             [sys.executable, "-P", "-c", _PROGRAM],

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from identity.audit.collect.snapshots import Folder, Snapshot
 from identity.audit.running.orders import Orders
-from identity.text import printable
+from identity.text import one_line
 
 # The monitor takes these from the job, to find the store and the ledger that the job uses.
 SETTINGS = (
@@ -76,4 +76,4 @@ def _ask_monitor(folder: Folder, timeout: float | None) -> bool:
 def _say(text: str) -> None:
     # A signal may have come in the middle of a write to sys.stderr.
     with contextlib.suppress(OSError):
-        os.write(2, f"{printable(text)}\n".encode())
+        os.write(2, f"{one_line(text)}\n".encode())

@@ -12,12 +12,14 @@ _HERE = os.path.dirname(__file__)
 
 
 def _install() -> None:
+    loaded_by_python = set(sys.modules)
     # The package may have been found through the working directory, which is no longer searched.
     sys.path.insert(0, os.path.normpath(os.path.join(_HERE, "../../..")))
     try:
         import identity  # noqa: F401
     finally:
         del sys.path[0]
+    from identity.audit.running import namesakes
     from identity.audit.running.orders import HELPER, Orders
     from identity.installing import install
 
@@ -33,6 +35,7 @@ def _install() -> None:
         from identity.audit.running import recorder
 
         recorder.start(orders)
+    namesakes.keep_apart(loaded_by_python)
 
 
 sys.path[:] = [folder for folder in sys.path if folder != _HERE]

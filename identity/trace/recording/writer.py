@@ -11,7 +11,7 @@ from pathlib import Path
 
 from identity.files import open_aside
 from identity.settings import RANK_VARIABLES
-from identity.text import printable
+from identity.text import one_line
 from identity.trace import file
 from identity.trace.fingerprints.values import Value
 from identity.trace.model import UNKNOWN, End, Row
@@ -141,7 +141,7 @@ class Writer:
             self._queue.clear()
             # This is no warning, since the program may have turned those into errors.
             with contextlib.suppress(OSError):
-                os.write(2, f"identity: the trace ends here: {printable(reason)}\n".encode())
+                os.write(2, f"identity: the trace ends here: {one_line(reason)}\n".encode())
 
 
 def _arrived(values: Sequence[Value]) -> list[int] | None:
