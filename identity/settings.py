@@ -19,6 +19,8 @@ _FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
 )
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([KMGT])(?:i?B)?|B)?", re.IGNORECASE)
+_LONGEST_WAIT = 2_000_000  # This is 23 days. poll() takes at most 2**31 milliseconds.
+_LARGEST_SIZE = 1 << 62  # A report stores sizes as 64-bit numbers.
 # This dict is behind the real os.environ, whose `get` takes seven times as long to learn that a
 # variable is unset. A cache hit asks about ten.
 _PROCESS: dict[bytes, bytes] = os.environb._data  # type: ignore[attr-defined]
@@ -75,9 +77,9 @@ def flag(name: str) -> bool:
 def seconds(name: str, default: float) -> float:
     if (value := text(name)) is None:
         return default
-    if not re.fullmatch(r"\d{1,7}(\.\d+)?", value.strip()):
+    if not re.fullmatch(r"\d+(\.\d+)?", value.strip()):
         raise InputError(f"{name} is {value!r}; set it to a number of seconds, such as 30")
-    return float(value)
+    return min(float(value), _LONGEST_WAIT)
 
 
 def size(name: str, default: int) -> int:
@@ -88,4 +90,5 @@ def parse_size(value: str, what: str) -> int:
     """Bytes from text such as "512M" or "5 GiB". Units are powers of 1024."""
     if not (match := _SIZE.fullmatch(value.strip())):
         raise InputError(f"{what} is {value!r}; set it to a size, such as 512M or 5G")
-    return int(float(match[1]) * 1024 ** " KMGT".index((match[2] or " ").upper()))
+    unit: int = 1024 ** " KMGT".index((match[2] or " ").upper())
+    return int(min(float(match[1]) * unit, _LARGEST_SIZE))

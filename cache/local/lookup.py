@@ -4,6 +4,7 @@ Indexes and witnesses only say where to look. An artifact is served because its 
 this request with a manifest that holds here.
 """
 
+import sys
 from collections.abc import Iterator
 
 from identity.artifacts import Origin
@@ -109,4 +110,6 @@ def _index_slots(artifact: Artifact) -> list[str]:
 
 
 def _witness_slot(request: Request, roots: tuple[str, ...]) -> str:
-    return slot(EntryType.WITNESS, request, roots, working_directory())
+    # A witness holds paths as text, which names other files in another encoding.
+    encoding = sys.getfilesystemencoding()
+    return slot(EntryType.WITNESS, request, roots, working_directory(), encoding)

@@ -8,12 +8,13 @@ any ".." left for the OS to resolve. So a checkout that has moved still matches.
 import hashlib
 import os
 import stat
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from identity.files import Stamp, is_settled, stamp
-from identity.records import record
+from identity.records import added, record
 
 MAX_HEADER_BYTES = 64 << 20
 # The working directory is no root unless the source is in it. This name follows it anywhere.
@@ -25,6 +26,8 @@ class Manifest:
     files: Mapping[str, str]  # rooted name -> SHA-256 of what is there
     absent: tuple[str, ...]  # rooted names whose appearance would change the compile
     aliases: Mapping[str, str]  # rooted name -> the first name of the same file, for #pragma once
+    # A name that is not ASCII stands for another file in another encoding. None stands for UTF-8.
+    encoding: str | None = added(default=None)
 
 
 def rooted(root: int, path: str) -> str:
@@ -83,6 +86,7 @@ class Reader:
     def manifest(self) -> Manifest:
         found = {name: seen for name, seen in sorted(self.seen.items()) if seen}
         first: dict[tuple[int, int], str] = {}
+        encoding = sys.getfilesystemencoding()
         return Manifest(
             files={name: seen.sha256 for name, seen in found.items()},
             absent=tuple(sorted(self.seen.keys() - found.keys())),
@@ -91,6 +95,7 @@ class Reader:
                 for name, seen in found.items()
                 if first.setdefault(seen.inode, name) != name
             },
+            encoding=None if encoding == "utf-8" or all(map(str.isascii, self.seen)) else encoding,
         )
 
     def confirms(self, manifest: Manifest) -> bool:
@@ -125,6 +130,8 @@ def read_file(path: str) -> Seen | None:
         return None
     except OSError as error:
         raise Unreadable(f"{path} cannot be read: {error.strerror}") from error
+    except UnicodeEncodeError as error:
+        raise Unreadable(f"{path} is no name of a file in this locale") from error
     # The file is being written, or is generated on each read, as in /proc.
     if len(data) != status.st_size:
         raise Unreadable(f"{path} changed while it was read")
