@@ -119,7 +119,7 @@ def check(
             results.append(result)
             # At once, since the next claim may hang the GPU and have the process killed.
             if ledger is not None and entry and known.is_news(entry):
-                ledger_file.update(ledger, operator.methodcaller("merged", [entry]))
+                ledger_file.add(ledger, entry)
     return Verdict(", ".join(dict.fromkeys(plan.name for plan in plans)), tuple(results))
 
 

@@ -4,6 +4,9 @@ import enum
 import math
 from collections.abc import Iterable, Mapping
 from functools import cache
+from operator import attrgetter
+
+import attrs
 
 from identity.cuda import device
 from identity.cuda.device import Device, Driver
@@ -81,7 +84,8 @@ class Key:
     claim: Claim
     code: str | None  # the digest of an artifact or of a launch set; None if unknown
     kernels: tuple[tuple[str, str], ...]  # name and artifact digest of those known to be run
-    launch: Mapping[str, tuple[int, ...]]  # empty for a callable, whose launch set has it
+    # This is empty for a callable, whose launch set has it.
+    launch: Mapping[str, tuple[int, ...]] = attrs.field(hash=False)
     probes: str
     bound: Bound | None
     platform: Platform
@@ -111,13 +115,18 @@ class Ledger:
 
     def merged(self, new: Iterable[Entry]) -> "Ledger":
         """An entry replaces only one of the same key and outcome: a pass never erases a failure."""
-        entries = list(self.entries)
+        latest: dict[tuple[Key, Outcome], Entry] = {}
         for entry in new:
-            entries = [e for e in entries if e.key != entry.key or e.outcome != entry.outcome]
-            entries.append(entry)
+            latest.pop((entry.key, entry.outcome), None)
+            latest[entry.key, entry.outcome] = entry
+        names = {key.name for key, _ in latest}  # Most keys then need not be hashed.
+        kept = [
+            e for e in self.entries if e.key.name not in names or (e.key, e.outcome) not in latest
+        ]
         # Entries are sorted, so that branches which verify different kernels change different
         # lines.
-        return Ledger(tuple(sorted(entries, key=lambda e: (e.key.name, e.key.dtype, e.key.claim))))
+        place = attrgetter("key.name", "key.dtype", "key.claim")
+        return Ledger(tuple(sorted([*kept, *latest.values()], key=place)))
 
     def standing(self) -> tuple[Entry, ...]:
         return tuple({entry.key.digest: entry for entry in self.entries}.values())
@@ -143,7 +152,7 @@ class Ledger:
         return entry.outcome is Outcome.FAIL or stands != [(entry.outcome, entry.output)]
 
     def _history(self, key: Key) -> list[Entry]:
-        return [entry for entry in self.entries if entry.key == key]
+        return [entry for entry in self.entries if entry.key.name == key.name and entry.key == key]
 
     def objection(
         self,

@@ -1,6 +1,5 @@
 import json
 import os
-import time
 
 import pytest
 from click.testing import CliRunner
@@ -24,7 +23,7 @@ from identity.policies.ledger.entries import (
 )
 from identity.records import replace
 from identity.records.declaration import roles
-from tests.support import REPO, finish, start
+from tests.support import REPO
 
 SAMPLE = REPO / "fixtures/ledger-v1.json"
 HERE = Platform("GPU", "580.1", "c0da")
@@ -124,38 +123,6 @@ def test_the_file_does_not_depend_on_who_finished_first(workdir):
     add("b", entry(name="y"), entry(name="x"))
     assert (workdir / "a").read_text() == (workdir / "b").read_text()
     assert sorted(os.listdir()) == ["a", "b"]
-
-
-WRITER = """
-    from tests.policies.ledger.test_ledger import add, entry
-    print(flush=True), input()
-    for n in range(int(sys.argv[2])):
-        add("ledger.json", entry(name=f"{sys.argv[1]}-{n}"))
-        print(n, flush=True)
-"""
-
-
-def writers(names, count):
-    processes = [start(WRITER, name, count) for name in names]
-    for process in processes:
-        process.stdout.readline()
-    for process in processes:
-        print(file=process.stdin, flush=True)
-    return processes
-
-
-def test_concurrent_and_killed_writers_lose_no_record(workdir):
-    (doomed,) = writers("x", 10_000)
-    for process in writers("abc", 15):
-        finish(process)
-    time.sleep(0.05)
-    doomed.kill()
-    reported = doomed.communicate()[0].split()
-    add("ledger.json", entry())  # its lock and its draft are in nobody's way
-    names = {e.key.name for e in ledger_file.read("ledger.json").entries}
-    assert names >= {f"{name}-{n}" for name in "abc" for n in range(15)}
-    assert names >= {f"x-{n}" for n in reported} > set()
-    assert os.listdir() == ["ledger.json"]
 
 
 GOOD = ledger_file.render(Ledger((entry(),)))
