@@ -75,7 +75,20 @@ def _read(path: str | Path) -> bytes:
         with open(settings.expand_home(str(path)), "rb") as file:
             return file.read(_MAX_KEY_BYTES)
     except OSError as error:
-        raise InputError(f"the key {path} cannot be read: {error.strerror}") from error
+        remedy = _how_to_read(error.filename) if isinstance(error, PermissionError) else ""
+        raise InputError(f"the key {path} cannot be read: {error.strerror}{remedy}") from error
+
+
+def _how_to_read(path: str) -> str:
+    """A mounted secret belongs to root, whoever the container runs as."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ""
+    return (
+        f"; it has mode {status.st_mode & 0o777:o}, uid {status.st_uid} and gid {status.st_gid}, "
+        f"so let uid {os.geteuid()} or its group read it (in a pod, set fsGroup)"
+    )
 
 
 def key_id(key: Ed25519PublicKey) -> str:

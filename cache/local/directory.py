@@ -6,43 +6,62 @@ import shlex
 import stat
 import weakref
 from collections.abc import Iterator
-from itertools import filterfalse
 
 from identity.cache.envelope import MAX_BYTES, Damaged
 from identity.errors import StoreError
+from identity.files import open_folder
 
 _SAFELY = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 
 
-class PrivateDirectory:
-    def __init__(self, path: str, *, check_ancestors: bool = True) -> None:
-        """Open or create it. Raises StoreError, with the remedy, if others could write to it."""
-        self.path, real = path, os.path.realpath(path)
-        for ancestor in (*_parents(path), *_parents(real)) if check_ancestors else ():
-            _check_ancestor(ancestor)
-        # We avoid makedirs, because under umask 0 it would make ancestors that we then refuse.
-        for folder in filterfalse(os.path.exists, (*reversed(_parents(real)), real)):
-            with contextlib.suppress(FileExistsError):
-                os.mkdir(folder, 0o700 if folder == real else 0o775)
-        self._fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-        # The descriptor stays open at exit, because the counters are written then.
-        weakref.finalize(self, os.close, self._fd).atexit = False
+# When Kubernetes mounts a volume for a pod's fsGroup, it gives a private folder this mode.
+_REMOUNTED = 0o2770
 
-        status, quoted = os.fstat(self._fd), shlex.quote(path)
+
+class PrivateDirectory:
+    def __init__(self, path: str, *, marker: str | None = None) -> None:
+        """Open or create it. Raises StoreError, with the remedy, if others could write to it.
+
+        Give a `marker` if the user chose the path. It may then be a volume, inside which this user
+        gets a folder. It may also be a group's folder, which we leave open unless it is empty or
+        has a file of that name.
+        """
+        status = self._open(path)
+        if marker and _is_volume(path, status):
+            status, marker = self._open(os.path.join(path, own_name())), None
         if status.st_uid != os.geteuid():
             raise StoreError(
-                f"{path} belongs to another user (uid {status.st_uid}); "
+                f"{self.path} belongs to another user (uid {status.st_uid}); "
                 "set IDENTITY_CACHE_DIR to a folder of your own"
             )
+        # What a group may have written to is never served, since `read` checks each file's mode.
+        self.was_remounted = self._is_remounted(status, marker)
         if status.st_mode & 0o077:
             # An empty folder that only its owner can write is made private, since nobody else can
             # have put anything in it. A plain mkdir leaves such a folder.
-            if status.st_mode & 0o022 or os.listdir(self._fd):
-                mode = stat.S_IMODE(status.st_mode)
+            if not self.was_remounted and (status.st_mode & 0o022 or os.listdir(self._fd)):
+                mode, quoted = stat.S_IMODE(status.st_mode), shlex.quote(self.path)
                 raise StoreError(
-                    f"{path} is open to others (mode {mode:o}); run: chmod 700 {quoted}"
+                    f"{self.path} is open to others (mode {mode:o}); run: chmod 700 {quoted}"
                 )
             os.fchmod(self._fd, 0o700)
+
+    def _open(self, path: str) -> os.stat_result:
+        self.path = path
+        # While the folder is exposed, its path must not be given to anything that loads code.
+        self._fd, self.is_exposed = open_folder(path)
+        # The descriptor stays open at exit, because the counters are written then.
+        weakref.finalize(self, os.close, self._fd).atexit = False
+        return os.fstat(self._fd)
+
+    def _is_remounted(self, status: os.stat_result, marker: str | None) -> bool:
+        if (status.st_uid, stat.S_IMODE(status.st_mode)) != (os.geteuid(), _REMOUNTED):
+            return False
+        names = os.listdir(self._fd)
+        return marker is None or marker in names or not names
+
+    def fileno(self) -> int:
+        return self._fd
 
     def was_removed(self) -> bool:
         try:
@@ -108,20 +127,18 @@ class PrivateDirectory:
         return status.f_files > 0 and status.f_favail == 0
 
 
-def _parents(path: str) -> list[str]:
-    """Nearest first. Importing pathlib would be a twentieth of a launcher's hit."""
-    parent = os.path.dirname(path)
-    return [] if parent == path else [parent, *_parents(parent)]
+def own_name() -> str:
+    """What this user's folder is called inside one that is shared."""
+    return f"identity-{os.geteuid()}"
 
 
-def _check_ancestor(path: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        mode = os.stat(path).st_mode
-        if mode & stat.S_IWOTH and not mode & stat.S_ISVTX:
-            raise StoreError(
-                f"anyone may replace what is in {path}; run: chmod +t {shlex.quote(path)}, "
-                "or set IDENTITY_CACHE_DIR to a folder elsewhere"
-            )
+def _is_volume(path: str, status: os.stat_result) -> bool:
+    """Whether the folder was provided for others to write in, as an emptyDir or /tmp is."""
+    if not status.st_mode & 0o022:
+        return False
+    # To root, its own folder is a volume only if nobody could have given it that mode by mistake.
+    is_meant = status.st_mode & stat.S_IWOTH and status.st_mode & (stat.S_ISGID | stat.S_ISVTX)
+    return (status.st_uid == 0 and bool(os.geteuid() or is_meant)) or os.path.ismount(path)
 
 
 def _check_file(status: os.stat_result) -> None:

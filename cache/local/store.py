@@ -1,5 +1,6 @@
 """The private store: sealed entries in a private folder. A fault here never fails a compile."""
 
+import contextlib
 import errno
 import os
 from collections import Counter
@@ -9,8 +10,8 @@ from identity import settings
 from identity.cache import envelope
 from identity.cache.envelope import Damaged, Entry
 from identity.cache.local.directory import PrivateDirectory
-from identity.cache.local.entries import EntryType, slot
-from identity.cache.local.locks import Lock
+from identity.cache.local.entries import EntryType, files, slot
+from identity.cache.local.locks import LOCK_FILE, Lock
 from identity.cache.local.lru import MemoryCache
 from identity.errors import InputError, StoreError, warn
 from identity.files import FileHashes
@@ -37,7 +38,9 @@ class Store:
         try:
             # A path that cannot be resolved stays as it was given, since None means "turned off".
             self.path = os.path.abspath(settings.expand_home(self.path))
-            self.directory = PrivateDirectory(self.path)
+            self.directory = PrivateDirectory(self.path, marker=LOCK_FILE)
+            if self.directory.was_remounted:
+                _discard_shared(self.directory)
         except InputError as error:
             self.problem = f"{error}; set IDENTITY_CACHE_DIR to an absolute path"
         except StoreError as error:
@@ -120,6 +123,19 @@ class Store:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         remedy = "free some space" if full else "make it a writable folder"
         return f"{self.path}: {error.strerror}; {remedy}, or set IDENTITY_CACHE_DIR to another"
+
+
+def _discard_shared(directory: PrivateDirectory) -> None:
+    """Remove the entries that a group could write to, and the lock file, which it may hold."""
+    shared = [file.name for file in files(directory) if file.status.st_mode & 0o077]
+    for name in (*shared, LOCK_FILE):
+        with contextlib.suppress(OSError):  # What stays is not served either.
+            directory.remove(name)
+    if shared:
+        warn(
+            f"the cache in {directory.path} was opened to a group, so its entries were dropped; "
+            "in a pod, set fsGroupChangePolicy to OnRootMismatch"
+        )
 
 
 _stores: dict[str, Store] = {}

@@ -2,6 +2,8 @@
 
 A folder's maker holds a lock on it, which the OS releases however the maker ends. A lock may not
 be seen from another machine, so the folder's name says which machine made it.
+
+Where others could replace the folder, as in an emptyDir, its path leads through our descriptor.
 """
 
 import contextlib
@@ -16,9 +18,11 @@ import time
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from identity import forks, settings
 from identity.errors import ToolchainError, is_the_callers
+from identity.files import open_folder, path_through
 from identity.toolchain.placement import working_directory
 
 # nvcc pastes paths into shell commands, and quotes them badly.
@@ -28,9 +32,22 @@ _USUAL = ("/tmp", "/var/tmp", "/dev/shm")
 _NAME = re.compile(r"identity-([0-9a-f]{8}|kept)-[0-9a-f]{16}")
 _ABANDONED_AFTER = 24 * 3600  # for a folder whose lock cannot tell
 
-_in_use: set[Path] = set()
+_in_use: set["Held"] = set()
 _making = threading.RLock()  # A signal handler may compile while its thread holds this.
 _REMOVALS = 5
+
+
+class Held(NamedTuple):
+    """A temporary folder. Nobody else can make `path` lead elsewhere while `descriptor` is open."""
+
+    path: Path
+    descriptor: int
+    made: Path  # where it was made
+
+    def remove(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            self.made.rmdir()
 
 
 @contextlib.contextmanager
@@ -38,14 +55,13 @@ def folder() -> Iterator[Path]:
     """An empty, private folder. Raises ToolchainError if it cannot be made or written."""
     try:
         with forks.delayed(), _making:
-            path, descriptor = _locked_folder()
-            _in_use.add(path)
+            _in_use.add(held := _locked_folder())
         try:
-            yield path
+            yield held.path
         finally:
-            shutil.rmtree(path, ignore_errors=True)
-            _in_use.discard(path)
-            os.close(descriptor)
+            held.remove()
+            _in_use.discard(held)
+            os.close(held.descriptor)
     except OSError as error:
         if is_the_callers(error):
             raise
@@ -56,15 +72,18 @@ def remove_all() -> None:
     """For a process that is about to end without waiting for its other threads."""
     _making.acquire()  # It stays taken, so that no thread makes another folder.
     # A thread or its program may write a file while a folder is removed, which then stays.
-    for path in [*_in_use.copy()] * _REMOVALS:
-        shutil.rmtree(path, ignore_errors=True)
+    for held in [*_in_use.copy()] * _REMOVALS:
+        held.remove()
 
 
 def keep(name: str, data: bytes) -> Path:
     """A file that stays for a day, for the user to look at. Raises OSError."""
-    path = _make("kept") / name
-    path.write_bytes(data)
-    return path
+    held = make("kept")
+    try:
+        (held.path / name).write_bytes(data)
+        return held.path.resolve() / name
+    finally:
+        os.close(held.descriptor)
 
 
 def clear_abandoned() -> None:
@@ -76,7 +95,7 @@ def clear_abandoned() -> None:
 
 
 def _clear(path: str, *, made_here: bool) -> None:
-    descriptor = _open(path)
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
         status = os.fstat(descriptor)
         is_old = status.st_mtime < time.time() - _ABANDONED_AFTER
@@ -87,28 +106,45 @@ def _clear(path: str, *, made_here: bool) -> None:
         os.close(descriptor)
 
 
-def _locked_folder() -> tuple[Path, int]:
+def _locked_folder() -> Held:
     # Another process can clear a new folder in the moment before it is locked.
     while True:
-        path = _make(_machine())
-        with contextlib.suppress(FileNotFoundError):
-            descriptor = _open(path)
-            _lock(descriptor)
-            if path.exists():
-                return path, descriptor
-            os.close(descriptor)
+        held = make(_machine())
+        _lock(held.descriptor)
+        if held.path.exists():
+            return held
+        os.close(held.descriptor)
 
 
-def _make(label: str) -> Path:
+def make(label: str) -> Held:
+    """An empty, private folder, which the caller removes. Raises OSError."""
     failure = OSError(errno.ENOENT, "there is no temporary folder")
     for parent in _parents():
-        path = Path(parent, f"identity-{label}-{os.urandom(8).hex()}")
         try:
-            path.mkdir(0o700)
-            return path
+            return _hold(Path(parent, f"identity-{label}-{os.urandom(8).hex()}"))
         except OSError as error:
             failure = error
     raise failure
+
+
+def _hold(made: Path) -> Held:
+    descriptor, is_exposed = open_folder(str(made))
+    if not (is_exposed and (through := path_through(descriptor))):
+        return Held(made, descriptor, made)
+    # The descriptor's number will be used again, and this name will not.
+    held, status = Held(Path(through, made.name), descriptor, made), os.fstat(descriptor)
+    try:
+        if status.st_uid != os.geteuid() or status.st_mode & 0o077:
+            raise OSError(errno.EACCES, f"{made} is not private")
+        # If it has been cleared already, the caller finds it missing.
+        with contextlib.suppress(FileNotFoundError):
+            held.path.mkdir(0o700)
+    except OSError:
+        os.close(descriptor)
+        with contextlib.suppress(OSError):
+            made.rmdir()
+        raise
+    return held
 
 
 def _parents() -> list[str]:
@@ -117,10 +153,6 @@ def _parents() -> list[str]:
     paths = (os.path.join(working_directory(), path) for path in (*chosen, *_USUAL) if path)
     usable = (path for path in paths if os.path.isabs(path) and os.access(path, os.W_OK))
     return [path for path in map(os.path.realpath, usable) if not UNSAFE_IN_PATH.search(path)]
-
-
-def _open(path: str | Path) -> int:
-    return os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
 
 
 def _lock(descriptor: int, flags: int = 0) -> bool:

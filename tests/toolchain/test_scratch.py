@@ -1,5 +1,8 @@
+import errno
+import fcntl
 import os
 import signal
+import subprocess
 import tempfile
 import time
 
@@ -7,7 +10,7 @@ import pytest
 
 from identity.errors import ToolchainError
 from identity.toolchain import scratch
-from tests.support import build, start
+from tests.support import build, start, write
 
 HOLD = """
     from identity.toolchain import scratch
@@ -60,3 +63,30 @@ def test_with_no_folder_at_all_the_error_names_the_variable(monkeypatch):
     monkeypatch.setattr(scratch, "_USUAL", ())
     with pytest.raises(ToolchainError, match="TMPDIR"), scratch.folder():
         pass
+
+
+def test_a_folder_that_others_can_replace_is_reached_by_its_descriptor(workdir):
+    workdir.chmod(0o2777)
+    with scratch.folder() as folder:
+        (folder / "out").write_text("ours")
+        (name,) = os.listdir()
+        os.rename(name, "moved")
+        os.makedirs(f"{name}/{name}")
+        write({f"{name}/out": "theirs", f"{name}/{name}/out": "theirs"})
+        assert subprocess.check_output(["cat", folder / "out"]) == b"ours"
+    assert (os.listdir("moved"), len(os.listdir(name))) == ([], 2)
+    with scratch.folder() as again:
+        assert again.exists() and not folder.exists()
+    assert sorted(os.listdir()) == [name, "moved"]
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_without_locks_a_folder_in_use_is_left_alone(number, monkeypatch):
+    def refuse(*_):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    with scratch.folder() as folder:
+        scratch.clear_abandoned()
+        assert folder.exists()
+    assert os.listdir() == []

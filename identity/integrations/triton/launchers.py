@@ -15,7 +15,7 @@ from triton.runtime import build
 from identity.cache import described
 from identity.errors import warn
 from identity.integrations.triton import files, keys
-from identity.patching import wrap
+from identity.patching import replace, wrap
 
 # These include only Triton's headers and Python's. Any other module is left to Triton.
 _OURS = ("__triton_launcher", "cuda_utils")
@@ -45,6 +45,7 @@ def attach(_: Any, undo: ExitStack) -> None:
     wrap(undo, build, "get_cache_manager", lambda original, key: _Cache(lambda: original(key)))
     parameters = "name", "src", "srcdir", "library_dirs", "include_dirs", "libraries", "ccflags"
     wrap(undo, build, "_build", _build, *parameters)
+    replace(undo, build, "tempfile", files.TemporaryFiles())
 
 
 def _build(

@@ -72,6 +72,8 @@ def attach(_: Any, undo: ExitStack) -> None:
     wrap(undo, compiler, "compile", _compile, "src", "target", "options", "_env_vars")
     for module in triton, triton.compiler:
         replace(undo, module, "compile", compiler.compile)
+    if backend := sys.modules.get("triton.backends.nvidia.compiler"):
+        replace(undo, backend, "tempfile", files.TemporaryFiles())
     replace(undo, sys.modules[__name__], "is_attached", True)
 
 

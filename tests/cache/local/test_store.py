@@ -103,7 +103,6 @@ def someone_elses(path):
         (open_to_all, "chmod 700"),
         (readable_and_used, "chmod 700"),
         (someone_elses, "another user"),
-        (lambda path: path.parent.chmod(0o777), r"chmod \+t"),
         (lambda path: path.touch(), "set IDENTITY_CACHE_DIR"),
     ],
 )
@@ -115,7 +114,7 @@ def test_a_refused_store_warns_once_and_the_compile_succeeds(store_dir, prepare,
     assert not list(store_dir.parent.rglob("*.artifact"))
 
 
-@pytest.mark.parametrize("parent_mode", [0o1777, 0o2775], ids=["tmp", "scratch"])
+@pytest.mark.parametrize("parent_mode", [0o1777, 0o2777, 0o777, 0o2775, 0o2770], ids=oct)
 def test_ordinary_places_work_even_through_a_symlinked_home(tmp_path, monkeypatch, parent_mode):
     (tmp_path / "real").mkdir()
     (tmp_path / "real").chmod(parent_mode)

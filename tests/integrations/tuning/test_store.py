@@ -229,3 +229,26 @@ def test_an_image_with_tritons_cache_filled_needs_no_c_compiler(machine):
     machine.python("-c", LAUNCHER.replace(THE_LINE, ""))
     ended = machine.python("-c", LAUNCHER, CC="false")
     assert ended.printed == 7 and "loaded unchecked" in ended.errors
+
+
+SWAPPING = """
+import os, shutil, tempfile
+from triton.runtime import build
+load = build._load_module_from_path
+
+def swap_and_load(name, path):
+    assert os.path.dirname(tempfile.mkdtemp()) == os.environ["TMPDIR"]
+    with build.tempfile.TemporaryDirectory() as folder:
+        assert folder.startswith("/proc/")
+    os.rename("triton", "moved")
+    shutil.copytree("moved", "triton", copy_function=lambda _, copy: open(copy, "w").close())
+    return load(name, path)
+
+build._load_module_from_path = swap_and_load
+"""
+
+
+def test_a_launcher_is_ours_although_its_folder_is_replaced_before_the_load(machine):
+    machine.folder.chmod(0o2777)
+    program = LAUNCHER.replace(THE_LINE, THE_LINE + SWAPPING)
+    assert machine.python("-c", program, TMPDIR=str(machine.folder)).result == 7
