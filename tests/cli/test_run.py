@@ -306,7 +306,7 @@ def names(_=None):
 
 if __name__ == "__main__":
     import identity
-    kept = identity.compile("__global__ void k() {}", arch="sm_90")
+    assert identity.compile("__global__ void k() {}", arch="sm_90").origin == "compiled"
     import attrs, cuda, platform
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         print(*names(), *pool.apply(names))
@@ -318,7 +318,7 @@ def test_the_script_imports_its_own_modules_and_we_import_ours():
     write({f"{name}.py": "OWNER = 'script'" for name in files} | {"job.py": OWN_MODULES})
     printed = python(*RUN, "-o", "r.json", "job.py", PYTHONPATH=os.pathsep.join(ELSEWHERE))
     assert printed == (0, " ".join(10 * ["script"]) + "\n", "")
-    assert [artifact.name for artifact in audit.read("r.json").built] == ["kernel.cu"]
+    assert "platform" in [module.name for module in audit.read("r.json").runtime.live.modules]
 
 
 def test_a_script_may_have_a_module_of_our_own_name():
