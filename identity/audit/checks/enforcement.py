@@ -33,6 +33,7 @@ CODES = frozenset(
     unreadable-header untracked-option varying-setting volatile-macro worker-unseen
     left-to-nvcc output-changed kernel-missing remote-bad-keys remote-damaged remote-empty
     remote-misconfigured remote-unreadable remote-untrusted remote-unused remote-unwritable
+    compiler-too-old
     """.split()  # noqa: SIM905
 )
 _DRIFT_SHOWN = 20
