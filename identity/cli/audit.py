@@ -18,7 +18,7 @@ from identity.audit.model import Report, Source
 from identity.cli import flags
 from identity.cli.flags import FILE
 from identity.cli.outputs import check_outputs, spare_other_files
-from identity.cli.terminal import print_json, say
+from identity.cli.terminal import print_json, say, say_wrapped
 from identity.cli.views.text import show_report
 from identity.policies import rules as project
 
@@ -118,7 +118,7 @@ def command(
         show_report(report)
         if baseline and not any(change.matters for change in changes):
             say(f"No drift from {against}.")
-            say(scope.statement([baseline, report]))
+            say_wrapped(scope.statement([baseline, report]))
     raise SystemExit(1 if report.has_errors else 0)
 
 

@@ -1,6 +1,5 @@
 """`identity diff`"""
 
-import textwrap
 from pathlib import Path
 
 import click
@@ -10,7 +9,7 @@ from identity.audit.comparison import cubins, runs
 from identity.cli import flags
 from identity.cli.flags import FILE
 from identity.cli.outputs import check_outputs, spare_other_files
-from identity.cli.terminal import print_json, say
+from identity.cli.terminal import print_json, say, say_wrapped
 from identity.cli.views import divergence, layout, page
 from identity.cli.views.text import heading, show_differences, show_rows
 from identity.cuda.cubins import MAGIC
@@ -72,11 +71,7 @@ def _show(result: runs.Result, as_json: bool, html: Path | None) -> int:
             heading(f"{before} -> {after}")
             say()
             show_differences(layout.differences(changes, before, after))
-    for line in comparison.verdict.removeprefix(
-        f"{outcome.summary}\n" if outcome else ""
-    ).splitlines():
-        for part in textwrap.wrap(line, 100, subsequent_indent="  ", break_long_words=False):
-            say(part)
+    say_wrapped(comparison.verdict.removeprefix(f"{outcome.summary}\n" if outcome else ""))
     if outcome:
         say()
     for line in (

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 
 import click
@@ -14,6 +15,11 @@ from identity.text import one_line, printable
 def say(text: str = "", *, err: bool = False) -> None:
     """Print one line."""
     click.echo(one_line(text), err=err)
+
+
+def say_wrapped(prose: str) -> None:
+    for line in with_names_escaped(prose).splitlines():
+        click.echo(textwrap.fill(line, 100, subsequent_indent="  ", break_long_words=False))
 
 
 def with_names_escaped(text: str) -> str:
