@@ -3,6 +3,8 @@
 That would map more libraries, fix CUDA_VISIBLE_DEVICES for good, and break a later fork.
 """
 
+import contextlib
+import glob
 import os
 from collections.abc import Mapping
 
@@ -11,6 +13,7 @@ from identity.audit.collect.environment import SELECT_DEVICES
 from identity.audit.collect.process import Process, this
 from identity.cache.local import store as stores
 from identity.cuda import device
+from identity.files import stamp
 from identity.records import from_json, record, to_json
 
 
@@ -21,6 +24,10 @@ class Hardware:
     stubs: tuple[str, ...] = ()  # what the loader found in place of a driver
 
 
+# What a child last saw on behalf of this process, after the circumstances in which it did.
+_last: tuple[object, Hardware] | None = None
+
+
 def here() -> Hardware:
     """Initialises CUDA."""
     devices = device.devices()
@@ -29,9 +36,29 @@ def here() -> Hardware:
 
 
 def seen_by(process: Process) -> Hardware:
-    if process.pid == os.getpid() and _is_initialised(process):
+    if process.pid != os.getpid():
+        return with_variables(process.environment)
+    if _is_initialised(process):
         return here()
-    return with_variables(process.environment)
+    # agree() may be called at every step, and a child process takes tenths of a second.
+    global _last
+    if not (_last and _last[0] == _circumstances(_last[1])):
+        seen = with_variables(process.environment)
+        _last = _circumstances(seen), seen
+    return _last[1]
+
+
+def _circumstances(seen: Hardware) -> object:
+    """The variables and files that decide which driver a child loads, and which GPUs it sees."""
+    variables = {k: v for k, v in os.environ.items() if k.startswith(("CUDA_", "NVIDIA_", "LD_"))}
+    folders = variables.get("LD_LIBRARY_PATH", "").split(":")
+    paths = ["/etc/ld.so.cache", *(os.path.join(folder, "libcuda.so.1") for folder in folders)]
+    paths += filter(None, [seen.driver.libcuda_path if seen.driver else None, *seen.stubs])
+    stamps = {}
+    for path in paths:
+        with contextlib.suppress(OSError):
+            stamps[path] = stamp(os.stat(path))
+    return variables, stamps, sorted(glob.glob("/dev/nvidia[0-9]*"))
 
 
 def stubs_of(process: Process, seen: Hardware) -> tuple[str, ...]:

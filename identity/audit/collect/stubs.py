@@ -10,6 +10,7 @@ import os
 import re
 import stat
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +33,11 @@ def mapped_by(process: Process) -> tuple[str, ...]:
 
 
 def is_stub(content: bytes) -> bool:
-    if b"cuInit\0" not in content:
-        return False
+    return b"cuInit\0" in content and _has_the_stubs_code(content)
+
+
+@lru_cache(maxsize=8)  # PyTorch has a small library that names cuInit, and parsing it is slow.
+def _has_the_stubs_code(content: bytes) -> bool:
     from elftools.common.exceptions import ELFError
     from elftools.elf.elffile import ELFFile
 
