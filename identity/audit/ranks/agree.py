@@ -1,51 +1,30 @@
 """Whether all ranks of a torch.distributed job have the same identity."""
 
 import json
+import re
 import socket
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
-from identity.audit.ranks.facts import Fact, Facts, fact_of, of_this_process
+from identity.audit.ranks.facts import of_this_process
+from identity.audit.ranks.model import Fact, Rank
+from identity.audit.ranks.values import of_values
 from identity.errors import DisagreementError, InputError, warn
 from identity.graph.launches import LaunchSet
-from identity.records import digest, from_json, incidental, record, replace, to_json
+from identity.records import digest, from_json, to_json
 from identity.text import abridged, count, some
 
 _LINES_SHOWN = 20
 _RANKS_SHOWN = 4
-
-
-@record("identity.rank")
-class Rank:
-    facts: Facts
-    failure: str | None  # why it has no facts
-    host: str = incidental()
-
-    @property
-    def known(self) -> bool:
-        return not self.failure and all(fact.value is not None for fact in self.facts.values())
-
-    @property
-    def shared_digest(self) -> str:
-        """Of the facts that every rank must have."""
-        return digest(self.only(lambda fact: not (fact.optional or fact.advisory)))
-
-    def only(self, wanted: Callable[[Fact], bool]) -> "Rank":
-        return replace(self, facts={name: f for name, f in self.facts.items() if wanted(f)})
-
-    def bundled(self) -> "Rank":
-        """With one fact for each bundle. Ranks that agree in these agree in all their facts."""
-        bundles: dict[str, dict[str, Fact]] = defaultdict(dict)
-        for name, fact in self.facts.items():
-            bundles[fact.bundle][name] = fact
-        facts = bundles.pop("", {})
-        for bundle, members in bundles.items():
-            optional = all(fact.optional for fact in members.values())
-            facts[bundle] = replace(fact_of(members, bundle), optional=optional, bundle=bundle)
-        return replace(self, facts=facts)
+# Fields that usually say where a process runs. We only suggest ignoring them, because a name is no
+# proof: "rank" is also a setting of LoRA.
+_OF_THE_RANK = re.compile(
+    r": (value (?:\S*\.)?(?:(?:local_|global_|node_)?rank|(?:local_)?process_index|device|gpu)) "
+)
 
 
 def agree(
@@ -62,19 +41,18 @@ def agree(
     Extensions, frameworks' kernels and the project's code are compared where two ranks have them.
 
     Args:
-        values: Your own, such as autotuning choices, as {name: value}. Tensors, modules and
-            optimizers are compared by fingerprint, and a shard only with its replicas.
+        values: Your own, as {name: value}. A configuration is compared field by field. Tensors,
+            modules and optimizers are compared by fingerprint, and a shard only with its replicas.
         launches: Launch sets, as {name: graph.launches}; True for those of all guarded graphs.
         ignore: What may differ, named as the error names it, with wildcards: "artifact eval*".
         group: A process group; by default the whole job.
 
     Raises:
         DisagreementError: The same on every rank. It says which ranks differ, and in what.
-        InputError: torch.distributed is not initialised, or this rank is not in the group.
+        InputError: On every rank, if any was given a value that cannot be compared. On this rank
+            alone, if torch.distributed is not initialised or the rank is not in the group.
     """
-    # These imports bring in PyTorch.
-    from identity.audit.ranks.collective import Group
-    from identity.audit.ranks.values import of_values
+    from identity.audit.ranks.collective import Group  # This import brings in PyTorch.
 
     ranks = Group(group)
     try:
@@ -88,8 +66,8 @@ def agree(
         named = [*of_this_process(launches or False, ranks.ordinal), *given]
         mine = Rank({name: f for name, f in named if is_wanted(name)}, None, socket.gethostname())
     except Exception as error:  # Raising here would leave the other ranks waiting.
-        reason = str(error) if isinstance(error, InputError) else repr(error)
-        mine = Rank({}, reason, socket.gethostname())
+        is_input = isinstance(error, InputError)
+        mine = Rank({}, str(error) if is_input else repr(error), socket.gethostname(), is_input)
 
     if len(set(ranks.gather_equal(bytes.fromhex(digest(mine))))) == 1 and mine.known:
         return mine.shared_digest
@@ -104,6 +82,8 @@ def agree(
         return tuple(disagreements(zip(ranks.numbers, theirs, strict=True)))
 
     everyone = exchange(mine.bundled())
+    if any(rank.has_bad_input for rank in everyone):
+        raise InputError(_refusal(dict(zip(ranks.numbers, everyone, strict=True))))
     lines = differing(everyone)
     # Every rank decides this from the same data, so either all exchange again or none does.
     if lines and any(fact.bundle for rank in everyone for fact in rank.facts.values()):
@@ -116,6 +96,13 @@ def agree(
     return mine.shared_digest
 
 
+def _refusal(ranks: Mapping[int, Rank]) -> str:
+    lines = [f"{who}: {reason}" for who, reason in _failures(ranks)]
+    advice = "Pass something else, or name a value that need not be compared in ignore=[...]."
+    title = "agree() cannot use what it was given:"
+    return "\n  ".join([title, *abridged(lines, _LINES_SHOWN)]) + f"\n{advice}"
+
+
 def _message(everyone: Sequence[Rank], lines: Sequence[str]) -> str:
     shown = abridged(lines, _LINES_SHOWN)
     # One rank's many differences must not hide that another rank differs too.
@@ -124,6 +111,8 @@ def _message(everyone: Sequence[Rank], lines: Sequence[str]) -> str:
     message = "\n  ".join([f"the {len(everyone)} ranks do not agree:", *shown])
     if not any(rank.failure for rank in everyone):
         message += "\nMake them the same, or pass the names of what may differ as ignore=[...]."
+    if own := dict.fromkeys(found[1] for line in lines if (found := _OF_THE_RANK.search(line))):
+        message += f"\nIf each rank should have its own: ignore={json.dumps(list(own))}."
     if any(".running_mean" in line or ".running_var" in line for line in lines):
         message += (
             "\nIn training, each rank's BatchNorm has statistics of its own: "
@@ -135,29 +124,22 @@ def _message(everyone: Sequence[Rank], lines: Sequence[str]) -> str:
 def _covers(pattern: str, name: str) -> bool:
     """A name covers its parts too, so "policy torch" covers "policy torch.cudnn"."""
     is_part = name.startswith(tuple(pattern + separator for separator in ".[ "))
-    return is_part or name == pattern or fnmatchcase(name, pattern)
+    return is_part or name == pattern or any(fnmatchcase(name, pattern + p) for p in ("", "[.[ ]*"))
 
 
 def disagreements(ranks: Iterable[tuple[int, Rank]]) -> Iterator[str]:
     """One line for each value that is unknown, or is not the one that most ranks have."""
-    titles: dict[int, str] = {}
-    failed: dict[str, list[int]] = defaultdict(list)
+    everyone = dict(ranks)
     holders: dict[str, dict[Fact, list[int]]] = defaultdict(lambda: defaultdict(list))
     first: dict[tuple[str, str | None], Fact] = {}  # equal values may be shown in different ways
-    for number, rank in ranks:
-        titles[number] = f"{number} ({rank.host})"
-        if rank.failure:
-            failed[rank.failure].append(number)
+    for number, rank in everyone.items():
         for name, fact in rank.facts.items():
             holders[name][first.setdefault((name, fact.value), fact)].append(number)
 
-    def who(numbers: Sequence[int]) -> str:
-        shown = some([titles[number] for number in numbers], _RANKS_SHOWN)
-        return f"ranks {shown}" if len(numbers) > 1 else f"rank {shown}"
-
-    for reason, numbers in failed.items():
-        yield f"{who(numbers)}: no identity, because {reason}"
-    described = titles.keys() - set().union(*failed.values())
+    who = partial(_who, everyone)
+    for failed, reason in _failures(everyone):
+        yield f"{failed}: no identity, because {reason}"
+    described = {number for number, rank in everyone.items() if not rank.failure}
     for name, groups in holders.items():
         lacking = described.difference(*groups.values())
         if lacking and not any(fact.optional for fact in groups):
@@ -170,6 +152,20 @@ def disagreements(ranks: Iterable[tuple[int, Rank]]) -> Iterator[str]:
             theirs, usual = _told_apart(odd, ordered[0])
             others = count(len(groups[ordered[0]]), "other")
             yield f"{who(groups[odd])}: {name} {theirs}, {others}: {usual}"
+
+
+def _failures(ranks: Mapping[int, Rank]) -> list[tuple[str, str]]:
+    """Each reason for having no facts, after the ranks that gave it."""
+    failed = defaultdict(list)
+    for number, rank in ranks.items():
+        if rank.failure:
+            failed[rank.failure].append(number)
+    return [(_who(ranks, numbers), reason) for reason, numbers in failed.items()]
+
+
+def _who(ranks: Mapping[int, Rank], numbers: Sequence[int]) -> str:
+    shown = some([f"{number} ({ranks[number].host})" for number in numbers], _RANKS_SHOWN)
+    return f"ranks {shown}" if len(numbers) > 1 else f"rank {shown}"
 
 
 def _told_apart(*facts: Fact) -> list[str]:

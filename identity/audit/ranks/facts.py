@@ -1,9 +1,8 @@
 """What ranks compare: the identity of a process, flattened into named facts."""
 
-import hashlib
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -14,35 +13,17 @@ from identity.audit.collect import mapped
 from identity.audit.collect.environment import AFFECT_RESULTS
 from identity.audit.comparison.changes import spell
 from identity.audit.model import Library, Runtime
+from identity.audit.ranks.fields import flatten
+from identity.audit.ranks.model import WIDTH, Fact, Named, fact_of
 from identity.choices import Choice
 from identity.cuda import device
 from identity.errors import InputError, warn
 from identity.graph.launches import LaunchSet, brief
 from identity.policies.declared import TORCH
 from identity.policies.numerics import TorchNumerics
-from identity.records import added, incidental, is_record, or_unknown, record, replace
-from identity.records.declaration import Role, roles
-from identity.records.framing import digested_fields, frame_value
+from identity.records import replace
 from identity.runtime import registry
 from identity.text import count
-
-_WIDTH = 80
-
-
-@record("identity.fact")
-class Fact:
-    value: str | None = or_unknown()  # a digest
-    shown: str = incidental()
-    # Ranks may run different code, so such a fact is compared only among those that have it.
-    optional: bool = added(default=False)
-    # It is not known to change results, so a difference is only warned of.
-    advisory: bool = added(default=False)
-    # A model has thousands of facts, so those of one bundle are first compared by a joint digest.
-    bundle: str = added(default="")
-
-
-Facts = Mapping[str, Fact]
-Named = Iterator[tuple[str, Fact]]
 
 
 def of_this_process(launches: Mapping[str, LaunchSet] | bool, ordinal: int | None) -> Named:
@@ -60,8 +41,8 @@ def of_this_process(launches: Mapping[str, LaunchSet] | bool, ordinal: int | Non
     if isinstance(launches, bool):
         graphs = runtime.live.graphs if launches and runtime.live else ()
         launches = {f"#{number}": graph.launches for number, graph in enumerate(graphs)}
-    for name, launch_set in items_of(launches, "launches"):
-        yield from _launches(f"launches {name}", launch_set)
+    for name in names_in(launches, "launches"):
+        yield from _launches(f"launches {name}", launches[name])
 
 
 def of_runtime(runtime: Runtime, devices: Iterable[device.Device]) -> Named:
@@ -146,44 +127,14 @@ def _launches(title: str, launch_set: LaunchSet) -> Named:
     yield title, Fact(launch_set.digest, count(len(launch_set), "node"))
     by_name = defaultdict(list)
     for kernel in launch_set.kernels:
-        by_name[brief(kernel.symbol, _WIDTH)].append(kernel)
+        by_name[brief(kernel.symbol, WIDTH)].append(kernel)
     for name, kernels in by_name.items():
         yield f"{title} {name}", fact_of(kernels, count(len(kernels), "launch", "launches"))
 
 
-def items_of(given: Mapping[str, Any], argument: str) -> Iterable[tuple[str, Any]]:
+def names_in(given: Mapping[str, Any], argument: str) -> list[str]:
     if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
-        raise InputError(f"{argument} should be {{name: value}}, not {given!r:.60}")
-    return given.items()
-
-
-def flatten(name: str, value: Any, set_aside: Callable[[str, Any], bool] | None = None) -> Named:
-    """What is not a plain value is offered to `set_aside`, which says whether it has taken it."""
-    if is_record(value):
-        yield name, fact_of(value.__domain__, value.__domain__)
-        digested = digested_fields(value)
-        for field, role in roles(type(value)).items():
-            if role is Role.OR_UNKNOWN and getattr(value, field) is None:
-                yield f"{name}.{field}", Fact(None, "unknown")
-            elif field in digested:
-                yield from flatten(f"{name}.{field}", getattr(value, field), set_aside)
-    elif isinstance(value, Mapping) and value:
-        # Tuning tables are often keyed by shape. Brackets keep {"a.b": 1} from {"a": {"b": 1}}.
-        for key, item in value.items():
-            plain = isinstance(key, str) and key.isidentifier()
-            yield from flatten(f"{name}.{key}" if plain else f"{name}[{key!r}]", item, set_aside)
-    else:
-        try:
-            yield name, fact_of(value)
-        except InputError as error:
-            # A list of plain values is one fact, and released digests depend on that.
-            if set_aside and isinstance(value, list | tuple):
-                for index, item in enumerate(value):
-                    yield from flatten(f"{name}[{index}]", item, set_aside)
-            elif not (set_aside and set_aside(name, value)):
-                more = "; agree() also takes tensors, modules and optimizers" if set_aside else ""
-                raise InputError(f"{name}: {error}{more}") from None
-
-
-def fact_of(value: object, shown: str | None = None) -> Fact:
-    return Fact(hashlib.sha256(frame_value(value)).hexdigest(), f"{shown or repr(value):.{_WIDTH}}")
+        # Its repr is not shown, because that of a configuration may hold a token.
+        kind = "a mapping with other keys" if isinstance(given, Mapping) else type(given).__name__
+        raise InputError(f'{argument} should be {{"name": value}}, not {kind}')
+    return list(given)

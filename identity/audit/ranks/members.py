@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-import torch
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from identity.audit.ranks.shards import WHOLE, Share, Shares, is_dtensor
@@ -61,12 +60,8 @@ def options_of(name: str, optimizer: Any) -> Iterator[Member]:
         for key, value in group.items():
             # The parameters' names depend on how the model is wrapped.
             if key not in ("params", "param_names"):
-                yield Member(f"{name} {key} (group {number})", _plain(value))
+                yield Member(f"{name} {key} (group {number})", value)
         yield Member(f"{name} params (group {number})", len(group["params"]))
-
-
-def _plain(option: Any) -> Any:
-    return str(option) if isinstance(option, torch.dtype) else option
 
 
 def state_of(
@@ -88,7 +83,7 @@ def state_of(
                 # The state of a DTensor says itself how it is divided, and all count steps alike.
                 speaks_for_itself = is_dtensor(value) or (key == "step" and is_dtensor(parameter))
                 is_free = speaks_for_itself and not divided and owner.share is WHOLE
-                yield Member(title, _plain(value), WHOLE if is_free else share)
+                yield Member(title, value, WHOLE if is_free else share)
 
 
 def _within(outer: Share, inner: Share) -> Share:

@@ -1,11 +1,12 @@
 """Which part of a tensor this rank holds, and whether another rank should hold the same bits."""
 
 import math
-import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
+
+from identity.audit.ranks.objects import is_instance
 
 
 class Share(NamedTuple):
@@ -21,8 +22,7 @@ UNCOMPARED = Share("own part", False)
 
 
 def is_a(value: object, package: str, name: str) -> bool:
-    """These packages are slow to import, and a program that has an instance has imported them."""
-    return isinstance(value, getattr(sys.modules.get(f"torch.distributed.{package}"), name, ()))
+    return is_instance(value, f"torch.distributed.{package}", name)
 
 
 def is_dtensor(value: object) -> bool:

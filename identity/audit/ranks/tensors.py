@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from identity.audit.ranks import members
-from identity.audit.ranks.facts import Fact, Named, fact_of, flatten
+from identity.audit.ranks.fields import flatten
 from identity.audit.ranks.members import Member
+from identity.audit.ranks.model import Fact, Named, fact_of
 from identity.audit.ranks.shards import WHOLE, Share, Shares, is_dtensor, layout_of
 from identity.errors import InputError, warn
 from identity.records import replace
@@ -50,16 +51,15 @@ def _members(given: Sequence[Member], shares: Shares) -> Iterator[Member]:
 
 def _leaves(member: Member) -> list[Member]:
     """An optimizer may keep anything, and its user cannot change that, so nothing is refused."""
-    leaves = []
-
-    def set_aside(name: str, value: Any) -> bool:
-        unknown = Share("own part", False, f"a {type(value).__name__} has no digest")
-        leaves.append(Member(name, value, member.share if torch.is_tensor(value) else unknown))
-        return True
-
-    for name, fact in flatten(member.name, member.value, set_aside):
-        leaves.append(Member(name, fact, member.share))
-    return leaves
+    unknown = Share("own part", False, "it holds something that has no digest")
+    try:
+        leaves = flatten(member.name, member.value)
+    except InputError:
+        return [member._replace(share=unknown)]
+    return [
+        Member(name, leaf, member.share if isinstance(leaf, Fact | torch.Tensor) else unknown)
+        for name, leaf in leaves
+    ]
 
 
 def _of_members(wanted: Sequence[Member], shares: Shares) -> Named:
@@ -86,7 +86,7 @@ def _of_members(wanted: Sequence[Member], shares: Shares) -> Named:
         part = f" ({share.part})" if share.part else ""
         # An unknown value must stay in sight, since a bundle's digest would pass it as equal.
         bundle = f"tensors{part}" if fact.value else ""
-        yield name + part, replace(fact, optional=share != WHOLE, bundle=bundle)
+        yield name + part, replace(fact, optional=fact.optional or share != WHOLE, bundle=bundle)
 
 
 def _require_elements(name: str, tensor: Any) -> None:

@@ -9,8 +9,9 @@ pytest.importorskip("torch")
 
 import identity
 from identity.audit.model import Host, Library, Live, Module, Runtime
-from identity.audit.ranks.agree import Rank, disagreements
+from identity.audit.ranks.agree import disagreements
 from identity.audit.ranks.facts import of_runtime
+from identity.audit.ranks.model import Rank
 from identity.cuda.device import Device, Driver
 from identity.errors import InputError
 from identity.records import replace
@@ -72,7 +73,7 @@ def test_without_a_process_group_it_does_not_pass():
 
 
 JOB = """
-import ctypes, json, os, warnings, torch, torch.distributed as dist
+import argparse, ctypes, json, os, warnings, torch, torch.distributed as dist
 from identity.graph.launches import KernelLaunch, LaunchSet
 
 backend, rank, size, meeting = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4]
@@ -87,6 +88,8 @@ def ask(case, *arguments, **keywords):
         said[case] = identity.agree(*arguments, **keywords)
     except identity.DisagreementError as error:
         said[case] = str(error)
+    except identity.InputError as error:
+        said[case] = f"InputError: {error}"
 
 def launches(blocks):
     kernel = KernelLaunch("k", "gemm", (), (blocks, 1, 1), (32, 1, 1), None, 0, (), None)
@@ -94,7 +97,13 @@ def launches(blocks):
 
 build().load() if backend == "nccl" else build()
 ask("same", {"tiles": {(128, 64): 32}}, launches=launches(1))
-said["bytes sent"] = sent[:]
+said["bytes sent"], children = sent[:], []
+sys.addaudithook(lambda event, _: event == "subprocess.Popen" and children.append(event))
+modules = {"q_proj", "k_proj", "v_proj", "o_proj"}  # Each process has a hash seed of its own.
+config = argparse.Namespace(modules=modules, out=Path("runs"), dtype=torch.half, local_rank=rank)
+ask("own rank", {"config": config})
+ask("config", {"config": config}, ignore=["value config.local_rank"])
+said["children"] = len(children)
 ask("value", {"tiles": {(128, 64): 64 if odd else 32}})
 ask("launches", launches=launches(1 + odd))
 ask("failure", {"x": object() if odd else 1})
@@ -145,6 +154,7 @@ def job(backend, size, folder, *libraries):
 
 def test_four_gloo_ranks_agree_by_digest_or_all_raise_the_same_error(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("PYTHONHASHSEED", "random")
     libraries = [tmp_path / f"libnvcomp.so.{version}" for version in ("12.0.9", "11.4.1")]
     for library in libraries:  # any shared object will do
         library.write_bytes(Path(msgpack._cmsgpack.__file__).read_bytes() + library.name.encode())
@@ -157,7 +167,10 @@ def test_four_gloo_ranks_agree_by_digest_or_all_raise_the_same_error(tmp_path, m
     assert said["bytes sent"] == [32]
     assert f"{last}: value tiles[(128, 64)] 64, 3 others: 32" in said["value"]
     assert f"{last}: launches step gemm 1 launch (" in said["launches"]
-    assert f"{last}: no identity, because value x: a object cannot" in said["failure"]
+    assert said["failure"].startswith("InputError: ")
+    assert f"\n  {last}: value x cannot be compared: " in said["failure"]
+    assert said["own rank"].endswith('its own: ignore=["value config.local_rank"].')
+    assert (len(said["config"]), said["children"]) == (64, 0), said
     assert f"{last}: policy torch.cudnn_benchmark True, 3 others: False" in said["policy"]
     assert f"{last}: artifact tail.cu " in said["artifact"]
     assert f"{last}: libnvcomp 11.4.1, 3 others: 12.0.9" in said["library"]
@@ -175,7 +188,7 @@ def test_digests_and_details_travel_over_nccl(tmp_path, monkeypatch):
     (said,) = job("nccl", 1, tmp_path)
     assert len(said["same"]) == 64, said
     assert said["bytes sent"] == [32]
-    assert "no identity, because value x" in said["failure"]
+    assert "value x cannot be compared" in said["failure"]
     assert said["before"] == said["no graphs"] != said["graphs"] == said["named"]
 
 

@@ -11,7 +11,7 @@ pytest.importorskip("torch")
 import torch
 
 from identity import IdentityWarning
-from identity.audit.ranks.agree import Rank
+from identity.audit.ranks.model import Rank
 from identity.audit.ranks.values import of_values
 from identity.errors import InputError
 from identity.records import incidental, record
@@ -36,6 +36,8 @@ def ask(case, values, **keywords):
             said[case] = identity.agree(values, **keywords)
         except identity.DisagreementError as error:
             said[case] = str(error)
+        except identity.InputError as error:
+            said[case] = f"InputError: {error}"
     said[f"{case}: sent"] = sent[:]
     said[f"{case}: warned"] = [str(w.message) for w in heard if "agree()" in str(w.message)]
 
@@ -200,7 +202,8 @@ def test_many_differences_are_cut_short_in_the_models_order_and_hide_no_rank(sai
 
 def test_a_tensor_without_elements_is_named_on_every_rank(said):
     assert "value model.weight is not initialised yet" in said["lazy"]
-    assert f"{LAST}: no identity, because value model.weight is on the meta device" in said["meta"]
+    assert said["meta"].startswith("InputError: ")
+    assert f"{LAST}: value model.weight is on the meta device" in said["meta"]
 
 
 @pytest.mark.parametrize(
@@ -276,9 +279,9 @@ def test_a_tensor_whose_memory_was_freed_is_named():
 
 def test_an_optimizer_may_keep_lists_and_things_that_have_no_digest():
     weight = torch.nn.Parameter(torch.ones(2))
-    optimizer = torch.optim.SGD([{"params": [weight], "rule": len, "kind": torch.bfloat16}])
+    optimizer = torch.optim.SGD([{"params": [weight], "rule": lambda: 0, "kind": torch.bfloat16}])
     optimizer.state[weight]["history"] = [torch.ones(2), None]
     with pytest.warns(IdentityWarning, match=r"cannot compare value o rule \(group 0\)"):
         found = facts({"o": optimizer})
-    assert found["value o kind (group 0)"].shown == "'torch.bfloat16'"
+    assert found["value o kind (group 0)"].shown == "torch.bfloat16"
     assert found["value o history of parameter 0 (group 0)[0]"].shown.startswith("float32[2] ")
