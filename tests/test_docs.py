@@ -1,6 +1,9 @@
 """The manual's examples run, and it leaves out no finding, setting or page."""
 
+import os
 import re
+import shlex
+import shutil
 import subprocess
 import sys
 
@@ -10,6 +13,7 @@ from tests.support import REPO
 
 PAGES = [REPO / "README.md", *sorted(REPO.glob("docs/*.md"))]
 BLOCK = re.compile(r"^(?:<!-- (\w+) -->\n)?```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+SESSION = re.compile(r"^<!-- (run|slow|gpu) -->\n```console\n(.*?)^```", re.MULTILINE | re.DOTALL)
 SOURCE = "\n".join(
     path.read_text()
     for folder in ("identity", "cache", "graph", "policies")
@@ -32,6 +36,34 @@ def test_the_examples_of_a_page_run(blocks, workdir):
     (workdir / "page.py").write_text("\n".join(blocks))
     result = subprocess.run([sys.executable, "page.py"], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def sessions():
+    for page in PAGES:
+        blocks = SESSION.findall(page.read_text())
+        for kind in dict(blocks):
+            text = "".join(text for mark, text in blocks if mark in (kind, "run"))
+            marks = [] if kind == "run" else [getattr(pytest.mark, kind)]
+            yield pytest.param(text, id=f"{page.stem}-{kind}", marks=marks)
+
+
+@pytest.mark.parametrize("session", list(sessions()))
+def test_the_commands_of_a_page_print_what_it_shows(session, workdir):
+    """Three dots stand for any text, or on a line of their own for any lines."""
+    shutil.copytree(REPO / "examples", "examples")
+    steps = re.findall(r"^\$ (.*)\n((?:[^$].*\n|\n)*)", session, re.MULTILINE)
+    script = [f'identity() {{ {shlex.quote(sys.executable)} -m identity "$@"; }}']
+    script += [f"{{ {line}\n}} >{n}.out 2>&1; echo $?" for n, (line, _) in enumerate(steps)]
+    variables = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(workdir / "inductor")}
+    statuses = subprocess.check_output(["bash", "-c", "\n".join(script)], env=variables).split()
+    for n, ((line, shown), status) in enumerate(zip(steps, statuses, strict=True)):
+        printed = (workdir / f"{n}.out").read_text()
+        pattern = "".join(
+            r"(?:.*\n)*?" if text == "...\n" else ".*".join(map(re.escape, text.split("...")))
+            for text in shown.splitlines(keepends=True)
+        )
+        assert re.fullmatch(pattern, printed), f"$ {line}\n{printed}"
+        assert int(status) == int(line.partition("# exits with ")[2] or 0), line
 
 
 def test_every_setting_is_in_the_manual():
