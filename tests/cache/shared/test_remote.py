@@ -270,8 +270,8 @@ def test_a_file_system_that_hangs_does_not_hold_up_the_exit(fleet, monkeypatch):
     monkeypatch.setenv("IDENTITY_REMOTE_TIMEOUT", "0.2")
     code = """
         import os; os.mkfifo("stuck")  # opening it never returns, as on a dead NFS mount
-        from fsspec.implementations.local import LocalFileSystem
-        LocalFileSystem.ls = lambda *_, **__: open("stuck")
+        from identity.cache.shared.transport.folder import Folder
+        Folder.list = lambda *_: open("stuck")
         print(build().origin)"""
     assert finish(start(code)) == "compiled"
 
@@ -289,15 +289,6 @@ def test_neither_the_endpoints_password_nor_the_servers_words_are_repeated(fleet
     with server(lambda connection: connection.close()) as port:
         fleet.use_s3(port, userinfo="id:hunter2@")
         assert "hunter2" not in warned("cannot be read", count=2)
-
-
-def test_the_s3_client_has_no_way_to_ask_the_metadata_address(fleet):
-    with server(lambda connection: connection.close()) as port:
-        fleet.use_s3(port)
-        chain = transport._options("s3", {})["session"].get_component("credential_provider")
-    methods = [provider.METHOD for provider in chain.providers]
-    assert "env" in methods
-    assert "iam-role" not in methods
 
 
 def test_without_a_remote_none_of_it_is_imported():

@@ -120,14 +120,22 @@ def test_one_who_may_not_write_still_reads(fleet):
     build("#define V 3")
     fleet.use_s3(PORT, user="reader")
     fleet.new_machine(signs="other")
-    with pytest.warns(IdentityWarning, match="cannot be written") as caught:
+    with pytest.warns(IdentityWarning, match=r"cannot be written \(access denied") as caught:
         origins = [build(f"#define V {n}").origin for n in (1, 2, 3)]
     assert (origins, len(caught)) == (["compiled", "compiled", "remote"], 1)
 
 
-def test_a_misspelt_bucket_is_reported(fleet):
-    fleet.use_s3(PORT, bucket="kernles")
-    with pytest.warns(IdentityWarning, match="NoSuchBucket"):
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [
+        ("IDENTITY_REMOTE", "s3://kernles/x", "no such bucket: NoSuchBucket"),
+        ("AWS_SECRET_ACCESS_KEY", "hunter2", "wrong secret key: SignatureDoesNotMatch"),
+        ("AWS_ACCESS_KEY_ID", "hunter2", "the access key id is unknown: InvalidAccessKeyId"),
+    ],
+)
+def test_a_wrong_setting_is_reported_by_its_cause(fleet, monkeypatch, name, value, cause):
+    monkeypatch.setenv(name, value)
+    with pytest.warns(IdentityWarning, match=rf"cannot be read \({cause}\)"):
         assert build().origin == "compiled"
 
 
