@@ -42,7 +42,10 @@ class ReadOnlyStore(Store):
     """The store that a compile would use. Nothing saves its counters, or marks an entry as used."""
 
     def __init__(self) -> None:
-        super().__init__(stores.for_compiling().path)
+        super().__init__(None)
+        real = stores.for_compiling()
+        real.reopen()
+        self.path, self.directory, self.problem = real.path, real.directory, real.problem
 
     def put(self, entry_type: EntryType, entry: Entry) -> bool:
         return False

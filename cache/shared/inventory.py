@@ -75,15 +75,20 @@ def take(most_listed: int = MOST_LISTED, most_read: int = MOST_READ) -> Inventor
         found = Inventory(key_problem=str(error))
     try:
         url = settings.text("IDENTITY_REMOTE") or ""
-        transport, deadline = Transport(url), _deadline()
+        transport = Transport(url)
+        # The bucket or folder may hold other things too, which would fill the listing.
+        below, deadline = Transport(f"{url.rstrip('/')}/{remote.FOLDER}"), _deadline()
     except InputError as error:
         return found._replace(setting_problem=str(error))
     found = found._replace(url=url)
     try:
-        listing = transport.list_all(most_listed, deadline)
+        listing = below.list_all(most_listed, deadline)
     except Unreachable as error:
-        if found.signer and _folder(url) and str(error) == os.strerror(errno.ENOENT):
-            return found._replace(is_new=True)
+        if (folder := _folder(url)) and str(error) == os.strerror(errno.ENOENT):
+            if folder.is_dir():  # Nothing has been pushed yet.
+                return found
+            if found.signer:
+                return found._replace(is_new=True)
         return found._replace(read_problem=str(error))
     entries = [entry for each in listing.objects if (entry := _as_listed(each, trusted))]
     found = found._replace(entries=entries, more=listing.more)
@@ -119,7 +124,7 @@ def _folder(url: str) -> Path | None:
 
 
 def _as_listed(found: Object, trusted: Trusted) -> Entry | None:
-    if not (name := Name.parse(found.name)):
+    if not (name := Name.parse(f"{remote.FOLDER}/{found.name}")):
         return None
     pushed = datetime.fromtimestamp(int(found.modified), UTC).isoformat()
     # If the keys could not be read, nothing is known of who is trusted.

@@ -18,10 +18,8 @@ from identity.cache import get_or_build
 from identity.cache.shared import inventory, transport
 from identity.records import to_json
 from tests.audit.support import run
-from tests.cache.fleet import Fleet, files_in
+from tests.cache.fleet import Fleet, files_in, server
 from tests.support import KERNEL, REPO, forget, write
-
-pytest.importorskip("fsspec")
 
 BUILD = ("k.cu", "--arch", "sm_90", "--kind", "ptx")
 PORT = os.environ.get("TEST_S3_PORT")
@@ -89,8 +87,10 @@ def test_a_missing_folder_is_an_error_for_a_reader_and_no_audit_creates_it(fleet
     assert "No such file" in examined(1)[1]["remote-unreadable"]
     Path("shared").mkdir()
     assert "holds no entry" in examined()[1]["remote-empty"]
-    write({"shared/v1": "a file, where a folder should be"})
     fleet.new_machine(signs="ci")
+    remote, findings = examined()
+    assert findings == {}
+    write({f"shared/v1/write-test.{remote['signer']}/in-the-way": ""})
     assert list(examined(1)[1]) == ["remote-unwritable"]
 
 
@@ -117,8 +117,10 @@ def test_a_setting_that_will_not_do_is_named(fleet, monkeypatch, name, value, co
 
 
 def test_a_missing_client_is_named(fleet, monkeypatch):
-    monkeypatch.setitem(sys.modules, "fsspec", None)
-    assert "kernel-identity[remote]" in examined(1)[1]["remote-misconfigured"]
+    monkeypatch.setitem(sys.modules, "identity.cache.shared.transport.s3", None)
+    with server(lambda connection: connection.close()) as port:
+        fleet.use_s3(port)
+        assert "kernel-identity[s3]" in examined(1)[1]["remote-misconfigured"]
 
 
 def test_entries_that_will_not_be_served_are_counted_and_listed(fleet):
@@ -151,6 +153,7 @@ def test_entries_that_will_not_be_served_are_counted_and_listed(fleet):
 
 def test_the_work_is_bounded_and_the_answer_says_so(fleet, monkeypatch):
     push(*range(5))
+    write({f"shared/checkpoints/{number}": "" for number in range(9)})
     found = inventory.take(most_listed=4, most_read=3)
     assert ([e.state for e in found.entries], found.more) == (["trusted"] * 3 + ["unread"], True)
     assert "holds more than is listed" in run("cache", "list", "--limit", "4")
@@ -179,7 +182,7 @@ def test_a_jobs_report_has_the_faults_that_it_met_without_asking_again(fleet, mo
     fleet.new_machine()
     with pytest.warns(IdentityWarning, match="cannot be read"):
         push(1, 2)
-    monkeypatch.setattr(transport.Transport, "_call", pytest.fail)
+    monkeypatch.setattr(transport.Transport, "list_all", pytest.fail)
     report = audit.report()
     (finding,) = (f for f in report.findings if f.code.startswith("remote-"))
     assert (finding.code, finding.severity, report.remote) == ("remote-unreadable", "warning", None)
@@ -316,6 +319,7 @@ def test_on_s3(fleet, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "hunter2")
     text = run("audit", status=1)
     assert "error [remote-unreadable]" in text
+    assert "SignatureDoesNotMatch" in text
     assert "hunter2" not in text
     fleet.use_s3(PORT, bucket="kernles")
     assert "NoSuchBucket" in examined(1)[1]["remote-unreadable"]
