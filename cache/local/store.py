@@ -39,6 +39,7 @@ class Store:
             # A path that cannot be resolved stays as it was given, since None means "turned off".
             self.path = os.path.abspath(settings.expand_home(self.path))
             self.directory = PrivateDirectory(self.path, marker=LOCK_FILE)
+            self.path = self.directory.path  # On a volume, that is a folder inside it.
             if self.directory.was_remounted:
                 _discard_shared(self.directory)
         except InputError as error:

@@ -98,9 +98,13 @@ def _clear(path: str, *, made_here: bool) -> None:
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
         status = os.fstat(descriptor)
-        is_old = status.st_mtime < time.time() - _ABANDONED_AFTER
+        used = status.st_mtime
+        with contextlib.suppress(FileNotFoundError):  # An exposed folder has its files in this one.
+            used = os.stat(os.path.basename(path), dir_fd=descriptor).st_mtime
+        is_old = used < time.time() - _ABANDONED_AFTER
         is_free = _lock(descriptor, fcntl.LOCK_NB)
-        if status.st_uid == os.geteuid() and ((made_here and is_free) or is_old):
+        is_abandoned = (made_here and is_free) or (is_old and is_free is not False)
+        if status.st_uid == os.geteuid() and is_abandoned:
             shutil.rmtree(path, ignore_errors=True)
     finally:
         os.close(descriptor)
@@ -155,12 +159,12 @@ def _parents() -> list[str]:
     return [path for path in map(os.path.realpath, usable) if not UNSAFE_IN_PATH.search(path)]
 
 
-def _lock(descriptor: int, flags: int = 0) -> bool:
-    """Whether the lock was got. It is not if it is taken, or the file system has no locks."""
+def _lock(descriptor: int, flags: int = 0) -> bool | None:
+    """Whether the lock was got; None if the file system has no locks."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | flags)
-    except OSError:
-        return False
+    except OSError as error:
+        return False if isinstance(error, BlockingIOError) else None
     return True
 
 

@@ -90,3 +90,10 @@ def test_without_locks_a_folder_in_use_is_left_alone(number, monkeypatch):
         scratch.clear_abandoned()
         assert folder.exists()
     assert os.listdir() == []
+
+
+def test_a_job_that_runs_for_days_keeps_its_folder():
+    with scratch.folder() as folder:
+        os.utime(folder, (0, time.time() - 25 * 3600))
+        scratch.clear_abandoned()
+        assert folder.exists()

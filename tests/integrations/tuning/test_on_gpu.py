@@ -143,6 +143,18 @@ def test_triton_gives_the_same_with_us_and_survives_damage_to_its_files(tmp_path
     assert machine.identity("diff", "c.json", "d.json").status == 0
 
 
+@pytest.mark.parametrize("program", [(SUM,), (TRAINING, "default", 1)], ids=["triton", "inductor"])
+def test_kernels_load_from_folders_that_others_may_write_to(tmp_path, program):
+    if TRAINING in program:
+        pytest.importorskip("transformers")
+    machine = Machine(tmp_path, TMPDIR=str(tmp_path), TORCHINDUCTOR_COMPILE_THREADS="2")
+    tmp_path.chmod(0o2777)
+    cold = machine.run("a.json", *program).result
+    warm = machine.run("b.json", "--pin", "a.json", *program, IDENTITY_FAIL_ON_MISS="1").result
+    assert warm["bits"] == cold["bits"]
+    assert list(tmp_path.glob("triton/identity-*/*/*.so"))
+
+
 OWN_KERNELS = """
 import json, sys, torch, triton, triton.language as tl
 from torch.nn.attention.flex_attention import flex_attention
