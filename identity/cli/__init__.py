@@ -89,7 +89,8 @@ def _as_exit_status() -> Iterator[None]:
         advice = f"cannot be written in {error.encoding}; use a UTF-8 locale, or set PYTHONUTF8=1"
         raise _Failure(f"{error.object!r:.200} {advice}") from error
     except click.UsageError as error:
-        error.message = one_line(error.message)
+        if "\n" in error.message:  # Click repeats an argument that it does not expect.
+            raise click.UsageError(one_line(error.message), error.ctx) from error
         raise
 
 

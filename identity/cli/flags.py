@@ -72,7 +72,10 @@ def build(command: Command) -> Command:
         build["options"] = (*(f"-D{define}" for define in defines), *options)
         command(build=build, **given)
 
-    return functools.reduce(lambda inner, flag: flag(inner), reversed(_BUILD), gather)
+    flagged: Command = gather
+    for flag in reversed(_BUILD):
+        flagged = flag(flagged)
+    return flagged
 
 
 def each_target(build: Mapping[str, Any]) -> Iterator[dict[str, Any]]:

@@ -38,8 +38,7 @@ def keep_apart(loaded_by_python: Collection[str]) -> None:
     }
     if specs:
         os.environ[_INHERITED] = folder
-        imports = _Imports(specs, folder, builtins.__import__)
-        builtins.__import__ = imports  # type: ignore[assignment]
+        builtins.__import__ = _Imports(specs, folder, builtins.__import__)
 
 
 def _folder_of_script() -> str | None:

@@ -11,6 +11,7 @@ from identity.audit.model import (
     LedgerState,
     Library,
     Live,
+    RemoteHealth,
     Report,
     Runtime,
     Source,
@@ -50,6 +51,7 @@ def sections(report: Report) -> list[Section]:
         *(part for worker in report.workers or () for part in _worker(worker, runtime)),
         *([_ledger(report.ledger)] if report.ledger else []),
         Section("Store", list(_store(report.store)) if report.store else []),
+        Section("Remote", list(_remote(report.remote)) if report.remote else []),
     ]
     return [section for section in everything if section.rows]
 
@@ -160,7 +162,8 @@ def _source(source: Source) -> Iterator[Row]:
         target = f"{source.kind} for {source.arch} by {source.compiler}"
         yield "build", " ".join((target, *source.options))
     if not source.artifact:
-        yield "artifact", "none: it does not compile"
+        is_missing = any(finding.code == "kernel-missing" for finding in source.findings)
+        yield "artifact", "none: it is in no cache" if is_missing else "none: it does not compile"
         return
     origin = "compiled" if source.origin == "compiled" else f"from the cache ({source.origin})"
     yield "artifact", f"{short(source.artifact)}, {size(source.size)}, {origin}"
@@ -212,6 +215,35 @@ def _store(store: StoreHealth) -> Iterator[Row]:
     yield "size", f"{size(store.bytes)}{cap}, {size(store.free_bytes)} free"
     faults = f"{store.damaged} damaged, {count(store.io_errors, 'I/O error')}"
     yield "so far", f"{count(store.hits, 'hit')}, {count(store.misses, 'miss', 'misses')}, {faults}"
+
+
+def _remote(remote: RemoteHealth) -> Iterator[Row]:
+    if remote.url:
+        yield "url", remote.url
+    yield "state", _remote_state(remote)
+    if remote.url and (remote.listed or not remote.read_problem):
+        more = ", and it holds more objects" if remote.more else ""
+        yield "listed", count(remote.listed, "entry", "entries") + more
+    if remote.listed:
+        untrusted, damaged = sum(remote.untrusted.values()), len(remote.damaged)
+        unread = remote.listed - remote.trusted - untrusted - damaged
+        states = f"{remote.trusted} trusted, {untrusted} untrusted, {damaged} damaged"
+        yield "examined", f"{remote.listed - unread}: {states}"
+
+
+def _remote_state(remote: RemoteHealth) -> str:
+    if not remote.used:
+        return "turned off"
+    if problem := remote.setting_problem or remote.key_problem:
+        return f"not used: {problem}"
+    if remote.read_problem:
+        return f"not readable: {remote.read_problem}"
+    if not remote.signer:
+        return "readable; this machine has no signing key, so it does not push"
+    state = "not created yet" if remote.is_new else "readable"
+    if remote.write_problem:
+        return f"{state}, not writable: {remote.write_problem}"
+    return f"{state}, writable, with the key {remote.signer}"
 
 
 def groups(comparison: Comparison) -> Section:

@@ -7,7 +7,7 @@ import click
 
 from identity.audit.model import Report
 from identity.cli.terminal import paragraph, print_table
-from identity.cli.views import layout, remote
+from identity.cli.views import layout
 from identity.findings import Severity
 from identity.text import count, one_line
 
@@ -16,7 +16,7 @@ _COLOURS = {Severity.ERROR: "red", Severity.WARNING: "yellow", Severity.INFO: "b
 
 def show_report(report: Report) -> None:
     """Findings are printed last, so that they stay on the screen."""
-    for section in (*layout.sections(report), *remote.sections(report)):
+    for section in layout.sections(report):
         heading(section.title)
         show_rows(section)
     if report.findings:
