@@ -22,7 +22,7 @@ from identity.errors import CompileError, InputError, ToolchainError, warn
 from identity.integrations import cupy_modules, cupy_uncached
 from identity.integrations.loads import harmlessly, variant_of
 from identity.patching import Unrecognised, replace, wrap
-from identity.toolchain.discovery import Found
+from identity.toolchain.discovery import REPRODUCIBLE, Found
 from identity.toolchain.nvrtc import Nvrtc
 from identity.toolchain.options import take
 
@@ -128,6 +128,8 @@ def _artifact(program: Any, options: Sequence[str]) -> Artifact:
     """As `compile` would, but with CuPy's NVRTC, and no folder that CuPy does not search."""
     if "--pch" in options:
         raise InputError("it asks for precompiled headers")
+    if not _nvrtc().library.is_reproducible:
+        raise InputError("its NVRTC is older than {}.{}".format(*REPRODUCIBLE))
     folders, options = take(options, "-I", "--include-path")
     users = max((n for n, path in enumerate(folders, 1) if path not in _own_folders()), default=0)
     tools = copy.copy(_nvrtc())

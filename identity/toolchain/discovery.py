@@ -4,12 +4,16 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from identity import settings
 from identity.errors import ToolchainError
 
 VARIABLES = ("CUDA_TOOLKIT_PATH", "CUDA_HOME", "CUDA_PATH")
+# This is the first release of nvcc and NVRTC with --frandom-seed. An older one draws some names at
+# random, so no two of its compiles need give the same bytes.
+REPRODUCIBLE = (12, 9)
 
 # One header from each package that kernels include: the runtime's, the compiler's and CCCL.
 _LANDMARKS = ("cuda_fp16.h", "crt/host_defines.h", "cub/cub.cuh")
@@ -24,27 +28,41 @@ class Found(NamedTuple):
     reason: str
 
 
+Choose = Callable[[Found, Iterator[Found]], Found]
+
+
+def first_found(first: Found, others: Iterator[Found]) -> Found:
+    return first
+
+
 def find(
     tool: str,
     override: str,
     files: Sequence[str],
     elsewhere: Callable[[], Found | None],
     package: str,
+    choose: Choose = first_found,
 ) -> Found:
-    """The `override` variable, else the first toolkit with one of `files`, else `elsewhere`."""
+    """The `override` variable, else the first toolkit with one of `files`, else `elsewhere`.
+
+    `choose` may prefer one of the later places, which are searched only if it asks for them.
+    """
     if path := settings.text(override):
         if not os.path.isfile(path):
             raise ToolchainError(f"{override} is {path!r}, which is not a file; set it to {tool}")
         return Found(os.path.abspath(path), override)
-    looked = []
-    for prefix, reason in toolkits():
-        looked.append(f"{prefix} ({reason})")
-        for base in _bases(prefix):
-            for file in files:
-                if os.path.lexists(path := os.path.join(base, file)):
-                    return Found(path, reason)
-    if found := elsewhere():
-        return found
+
+    def candidates() -> Iterator[Found]:
+        for prefix, reason in toolkits():
+            paths = (os.path.join(base, file) for base in _bases(prefix) for file in files)
+            if path := next(filter(os.path.lexists, paths), None):
+                yield Found(path, reason)
+        if found := elsewhere():
+            yield found
+
+    if first := next(others := candidates(), None):
+        return choose(first, others)
+    looked = (f"{prefix} ({reason})" for prefix, reason in toolkits())
     raise ToolchainError(
         f"{tool} was not found. Looked in: {', '.join([*looked, 'the system search path'])}. "
         f"Install {package}, or set CUDA_HOME or {override}"
@@ -79,21 +97,38 @@ def listed(folder: str, prefix: str) -> list[str]:
         return []
 
 
-def toolkit_headers(tool: str, release: tuple[int, int]) -> tuple[str, ...]:
-    """The include folders that go with a compiler: its own, then others of the same release."""
+def wheels_beside(path: str) -> dict[str, str]:
+    """The version of each of NVIDIA's wheels, if one of them installed this path."""
+    site = path.rpartition("/nvidia/")[0]
+    names = [name.removesuffix(".dist-info") for name in listed(site, "nvidia_")] if site else []
+    return dict(name.split("-")[:2] for name in names if "-" in name)
+
+
+def own_headers(tool: str) -> list[str]:
+    """The include folders that may have been installed with a compiler."""
     home = os.path.dirname(os.path.dirname(os.path.realpath(tool)))
-    own = [home]
+    prefixes = [home]
     if os.path.basename(home).startswith("cuda_"):
         wheels = os.path.dirname(home)
-        own += [os.path.join(wheels, name) for name in listed(wheels, "cuda_")]
+        prefixes += [os.path.join(wheels, name) for name in listed(wheels, "cuda_")]
+    return [folder for prefix in prefixes for folder in _include_folders(prefix)]
+
+
+def toolkit_headers(tool: str, release: tuple[int, int]) -> tuple[str, ...]:
+    """The include folders that go with a compiler: its own, then others of the same release.
+
+    pip lets a compiler's own be of another release, and then they come last.
+    """
+    own = own_headers(tool)
+    own_match = header_release(*own) in (release, None)
 
     def candidates() -> Iterator[str]:
-        for prefix in own:
-            yield from _include_folders(prefix)
+        if own_match:
+            yield from own
         for prefix, _ in toolkits():
-            folders = _include_folders(prefix)
-            if release in map(header_release, folders):
+            if header_release(*(folders := _include_folders(prefix))) == release:
                 yield from folders
+        yield from own
 
     chosen = (
         next((path for path in candidates() if os.path.isfile(f"{path}/{landmark}")), None)
@@ -116,11 +151,10 @@ def _include_folders(prefix: str) -> list[str]:
     return [f"{base}/{folder}" for base in _bases(prefix) for folder in ("include", "include/cccl")]
 
 
-def header_release(folder: str) -> tuple[int, int] | None:
-    """The CUDA release of the runtime headers in a folder; None if it has none."""
-    try:
-        with open(f"{folder}/cuda_runtime_api.h", "rb") as file:
-            match = re.search(rb"#define\s+CUDART_VERSION\s+(\d+)", file.read(1 << 16))
-    except OSError:
-        return None
-    return (int(match[1]) // 1000, int(match[1]) % 1000 // 10) if match else None
+def header_release(*folders: str) -> tuple[int, int] | None:
+    """The CUDA release of the first runtime headers in these folders; None if they have none."""
+    for folder in folders:
+        with suppress(OSError), open(f"{folder}/cuda_runtime_api.h", "rb") as file:
+            if match := re.search(rb"#define\s+CUDART_VERSION\s+(\d+)", file.read(1 << 16)):
+                return int(match[1]) // 1000, int(match[1]) % 1000 // 10
+    return None

@@ -25,14 +25,16 @@ _NOT_RUN = range(126, 255)
 _SECONDS_TO_END = 2
 
 
-def find(tool: str, override: str, package: str) -> discovery.Found:
+def find(
+    tool: str, override: str, package: str, choose: discovery.Choose = discovery.first_found
+) -> discovery.Found:
     def on_path() -> discovery.Found | None:
         with forks.delayed():
             import shutil
         path = shutil.which(tool)
         return discovery.Found(os.path.abspath(path), "PATH") if path else None
 
-    return discovery.find(tool, override, [f"bin/{tool}"], on_path, package)
+    return discovery.find(tool, override, [f"bin/{tool}"], on_path, package, choose)
 
 
 class Programs:

@@ -11,6 +11,7 @@ from functools import cache
 from identity.findings import Finding
 from identity.libraries import Binary
 from identity.toolchain import discovery
+from identity.toolchain.discovery import Found
 from identity.toolchain.job import Compiler, Toolchain
 
 Release = tuple[int, int]
@@ -19,13 +20,41 @@ _TOOLKIT_PARTS = ("cicc", "ptxas", "fatbinary", "libnvvm")
 _BANNER = re.compile(rb"Cuda compilation tools, release \d+\.\d+, V(\d+\.\d+[\d.]*)\D")
 _CHUNK = 1 << 20
 _OVERLAP = 128  # This is longer than a banner, so one that spans two chunks is still seen whole.
-_CRT_WHEEL = "nvidia_cuda_crt-"
+_CRT_WHEEL = "nvidia_cuda_crt"
+# These require each other and the runtime's headers in any version, so pip readily mixes them.
+_NVCC_WHEELS = ("nvidia_cuda_nvcc", "nvidia_nvvm", _CRT_WHEEL)
 
 
 def release(version: str | None) -> Release | None:
     """The major and minor number of a version."""
     match = re.search(r"(\d+)\.(\d+)", version or "")
     return (int(match[1]), int(match[2])) if match else None
+
+
+def prefer_matching(first: Found, others: Iterator[Found]) -> Found:
+    """The first nvcc, unless it is a mix of releases and a later one is not.
+
+    A mix still compiles some sources, so it is used if there is nothing better.
+    """
+    if len(mixed := _releases_of_nvcc(first.path)) > 1:
+        for other in others:
+            found = _releases_of_nvcc(other.path)
+            if len(found) == 1 and found[0] >= discovery.REPRODUCIBLE:
+                spelt = " and ".join(f"{major}.{minor}" for major, minor in mixed)
+                why = f"the first nvcc ({first.reason}) mixes CUDA {spelt}"
+                return Found(other.path, f"{other.reason}, as {why}")
+    return first
+
+
+def _releases_of_nvcc(path: str) -> list[Release]:
+    """Those of its headers and its wheels. A cache hit asks this, so nvcc is neither run nor read.
+
+    Any other installer than pip keeps nvcc and its headers together.
+    """
+    wheels = discovery.wheels_beside(path)
+    found = {release(wheels.get(name)) for name in _NVCC_WHEELS}
+    found.add(discovery.header_release(*discovery.own_headers(path)))
+    return sorted(filter(None, found))
 
 
 def mismatches(tools: Toolchain) -> Iterator[Finding]:
@@ -60,11 +89,16 @@ def part_mismatches(tools: Toolchain) -> Iterator[Finding]:
             f"{compiler.name} {compiler.version.split()[0]} is used with parts of another release: "
             + ", ".join(others),
             compiler.parts[0].path,
-            remedy=(
-                "Install every part from CUDA {0}.{1}. With pip, pin nvidia-cuda-nvcc, "
-                "nvidia-cuda-crt, nvidia-cuda-runtime and nvidia-nvvm to '{0}.{1}.*'.".format(*own)
-            ),
+            remedy=_remedy(compiler.name, discovery.header_release(*tools.include_dirs) or own),
         )
+
+
+def _remedy(tool: str, wanted: Release) -> str:
+    """The compiler is the one to move, since PyTorch pins the wheel that has the headers."""
+    return (
+        "Install every part from CUDA {1}.{2}, as pip install 'cuda-toolkit[{0}]=={1}.{2}.*' does, "
+        "or set CUDA_HOME to a whole toolkit.".format(tool, *wanted)
+    )
 
 
 @cache
@@ -85,9 +119,6 @@ def _version_of(part: Binary) -> str | None:
 def _crt_version(folders: Iterable[str]) -> str | None:
     """nvcc's own headers name no release, so it is known only where one wheel installed them."""
     for folder in map(os.path.realpath, folders):
-        site = folder.rpartition("/nvidia/")[0]
-        if site and os.path.isdir(f"{folder}/crt"):
-            wheels = discovery.listed(site, _CRT_WHEEL)
-            if len(wheels) == 1:
-                return wheels[0].removeprefix(_CRT_WHEEL).removesuffix(".dist-info")
+        if os.path.isdir(f"{folder}/crt"):
+            return discovery.wheels_beside(folder).get(_CRT_WHEEL)
     return None

@@ -3,8 +3,8 @@ import shutil
 
 import pytest
 
-from identity.errors import ToolchainError
-from identity.toolchain import discovery, programs
+from identity.errors import IdentityWarning, ToolchainError
+from identity.toolchain import discovery, nvcc, programs
 from tests.headers.support import tools
 from tests.support import build, finish, start, write
 
@@ -83,6 +83,55 @@ def test_a_wheel_borrows_the_headers_of_an_arm_servers_toolkit(toolkit, workdir)
     write({include / "cuda_runtime_api.h": "#define CUDART_VERSION 13000"})
     headers = discovery.toolkit_headers(f"{workdir}/nvidia/cu13/lib/libnvrtc.so.13", (13, 0))
     assert headers == (str(include), f"{include}/cccl")
+
+
+@pytest.fixture
+def nvccs(workdir, monkeypatch, no_toolkit):
+    """Makes wheels with headers of CUDA 13.0, and after them a toolkit with those of `system`."""
+
+    def make(system=13010, **wheels):
+        write({f"site/nvidia_{name}-{v}.dist-info/RECORD": "" for name, v in wheels.items()})
+        for home, version in ("site/nvidia/cu13", 13000), ("kit", system):
+            files = {"bin/nvcc": "", "include/cuda_fp16.h": ""}
+            files["include/cuda_runtime_api.h"] = f"#define CUDART_VERSION {version}"
+            write({f"{home}/{name}": text for name, text in files.items()})
+        kits = [(f"{workdir}/site/nvidia/cu13", "pip wheel"), (f"{workdir}/kit", "usual folder")]
+        monkeypatch.setattr(discovery, "toolkits", lambda: kits)
+        monkeypatch.setenv("PATH", "")
+
+    return make
+
+
+@pytest.mark.parametrize("newer", ["cuda_nvcc", "nvvm", "cuda_crt"])
+def test_an_nvcc_of_mixed_wheels_gives_way_unless_it_is_named(nvccs, workdir, monkeypatch, newer):
+    nvccs(**dict.fromkeys(["cuda_nvcc", "nvvm", "cuda_crt"], "13.0.88") | {newer: "13.5.37"})
+    reason = "usual folder, as the first nvcc (pip wheel) mixes CUDA 13.0 and 13.5"
+    assert nvcc.find() == (f"{workdir}/kit/bin/nvcc", reason)
+    monkeypatch.setenv("IDENTITY_NVCC", "site/nvidia/cu13/bin/nvcc")
+    assert nvcc.find().reason == "IDENTITY_NVCC"
+
+
+@pytest.mark.parametrize(("system", "version"), [(13010, "13.0.48"), (12040, "13.5.37")])
+def test_the_first_nvcc_stays_if_it_matches_or_no_later_one_would_do(nvccs, system, version):
+    nvccs(system, cuda_nvcc=version, cuda_crt="13.0.88")
+    assert nvcc.find().reason == "pip wheel"
+
+
+@pytest.mark.parametrize(
+    ("release", "home"),
+    [((13, 0), "site/nvidia/cu13"), ((13, 1), "kit"), ((13, 5), "site/nvidia/cu13")],
+)
+def test_nvrtc_prefers_the_headers_of_its_release_to_those_beside_it(nvccs, workdir, release, home):
+    nvccs()
+    headers = discovery.toolkit_headers(f"{workdir}/site/nvidia/cu13/lib/libnvrtc.so.13", release)
+    assert headers == (f"{workdir}/{home}/include",)
+
+
+def test_an_nvrtc_without_a_seed_compiles_but_is_not_cached(monkeypatch):
+    monkeypatch.setattr(discovery, "REPRODUCIBLE", (99, 0))
+    with pytest.warns(IdentityWarning, match="compiler-too-old"):
+        artifact = build()
+    assert artifact.data and artifact.key is None
 
 
 def test_a_failure_lists_where_it_looked(monkeypatch, no_toolkit):

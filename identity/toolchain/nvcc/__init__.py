@@ -13,7 +13,7 @@ from identity.errors import InputError
 from identity.files import FileHashes
 from identity.headers.manifest import Reader
 from identity.lazy import cached_property
-from identity.toolchain import confinement, discovery, programs
+from identity.toolchain import confinement, discovery, programs, releases
 from identity.toolchain.job import Analysis, Compiler, Job, Output, changed_during_compile
 from identity.toolchain.nvcc import installation
 from identity.toolchain.nvcc.arguments import FLAG_VARIABLES, HOST_COMPILER, flags_in
@@ -40,7 +40,7 @@ _opened: dict[tuple[object, ...], "Nvcc"] = {}
 
 
 def find() -> discovery.Found:
-    return programs.find("nvcc", _OVERRIDE, "nvidia-cuda-nvcc")
+    return programs.find("nvcc", _OVERRIDE, "nvidia-cuda-nvcc", releases.prefer_matching)
 
 
 def open_toolchain(

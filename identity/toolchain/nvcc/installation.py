@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from identity import forks
 from identity.files import FileHashes, Stamp, is_settled
-from identity.toolchain import programs
+from identity.toolchain import discovery, programs
 
 WRAPPER = "nvcc's wrapper"
 NVCC_FLAGS, HOST_FLAGS = "nvcc's flags", "host compiler's flags"
@@ -80,8 +80,7 @@ def _probe(start: Sequence[str], environment: Mapping[str, str]) -> Installation
         from identity.toolchain.nvcc import host as hosts
         from identity.toolchain.nvcc.commands import plan
     nvcc = start[0]
-    # 12.9 is the first release with --frandom-seed.
-    version = programs.version_of(nvcc, oldest=(12, 9), variables=environment)
+    version = programs.version_of(nvcc, oldest=discovery.REPRODUCIBLE, variables=environment)
     listed = programs.output_of([nvcc, "--list-gpu-code"], environment)
     variables, _, preprocessing = plan([*start, "-cubin", "kernel.cu"], environment)
     home, search_path = variables.get("_HERE_"), variables.get("PATH", "")

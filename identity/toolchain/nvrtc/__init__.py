@@ -20,7 +20,7 @@ VARIABLES = (
     *("NV_NVVM_VERSION", "FINALIZER_USE_LEGACY_ELF_BUILDER", "LLVM_OVERRIDE_PRODUCER"),
     *("NVRTC_DISABLE_PCH", "NVRTC_PCH_HEAP_SIZE"),
 )
-_OLDEST = (12, 9)  # This is the first release with --frandom-seed and --no-cache.
+_OLDEST = (12, 0)
 
 _choice = settings.reader(_OVERRIDE, *discovery.VARIABLES, *VARIABLES)
 _opened: dict[tuple[object, ...], "Nvrtc"] = {}
@@ -92,8 +92,7 @@ class Nvrtc:
 def _version(path: str, release: tuple[int, int]) -> str:
     """With the patch number, which NVRTC does not report, where a file or wheel name has it."""
     real = os.path.realpath(path)
-    site = real.rpartition("/nvidia/")[0]
-    wheels = discovery.listed(site, "nvidia_cuda_nvrtc") if site else []
+    wheels = [v for name, v in discovery.wheels_beside(real).items() if "nvrtc" in name]
     short = "{}.{}".format(*release)
     match = re.search(re.escape(short) + r"\.\d+", " ".join([os.path.basename(real), *wheels]))
     return match[0] if match else short

@@ -6,12 +6,14 @@ from functools import lru_cache, partial
 
 from identity.artifacts import Kind
 from identity.errors import ToolchainError
+from identity.findings import Finding
 from identity.headers.analyser import Analyser
 from identity.headers.dialect import MACRO_PROBE, Dialect
 from identity.headers.manifest import Reader, rooted
 from identity.headers.refusal import Refusal
 from identity.headers.search import Header, NvrtcSearch
 from identity.toolchain import tracked_options
+from identity.toolchain.discovery import REPRODUCIBLE
 from identity.toolchain.job import Analysis, Job
 from identity.toolchain.nvrtc import pool
 from identity.toolchain.nvrtc.library import Library
@@ -20,6 +22,8 @@ from identity.toolchain.options import PRE_INCLUDE, WHITE_SPACE, has, take
 
 
 def analyse(library: Library, job: Job, reader: Reader, toolkit_roots: int) -> Analysis:
+    if not library.is_reproducible:
+        return Analysis((_too_old(library, job),))
     if findings := tracked_options.untracked_in(job, tracked_options.NVRTC):
         return Analysis(findings)
     try:
@@ -42,6 +46,12 @@ def analyse(library: Library, job: Job, reader: Reader, toolkit_roots: int) -> A
         options=job.options,
     )
     return Analysis(tuple(analyser.findings), analyser.uses_paths, frozenset(analyser.line_names))
+
+
+def _too_old(library: Library, job: Job) -> Finding:
+    message = "NVRTC {}.{} draws some names at random, so its output is not reproducible"
+    remedy = "Set CUDA_HOME or IDENTITY_NVRTC to CUDA {}.{} or later.".format(*REPRODUCIBLE)
+    return Finding("compiler-too-old", message.format(*library.release), job.name, remedy=remedy)
 
 
 def _dialect_of(library: Library, job: Job) -> Dialect:

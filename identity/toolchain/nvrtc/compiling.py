@@ -33,7 +33,9 @@ def compile(library: Library, job: Job) -> Output:
     except pool.Unavailable as error:
         remedy = "Restart the process, and allow it to start others."
         findings = (Finding("compiled-in-process", str(error), job.name, remedy=remedy),)
-        status, said, outputs, symbols = pool.run_here(library, _request(_from_here(job), wanted))
+        status, said, outputs, symbols = pool.run_here(
+            library, _request(library, _from_here(job), wanted)
+        )
     log = said.decode(errors="replace")
     if status in _INPUT_AT_FAULT:
         raise CompileError(f"{_program(job)} does not compile for {job.arch}{_hint(log)}:", log)
@@ -53,14 +55,16 @@ def compile(library: Library, job: Job) -> Output:
 def _run(library: Library, job: Job, wanted: list[str], more: Sequence[str] = ()) -> Reply:
     # An option that we do not know may leave its mark on NVRTC, and so on the worker's next job.
     unknown = tracked_options.untracked(job.options, tracked_options.NVRTC, "")
-    return pool.run(library, _request(job, wanted, more), job.directory, job.pwd, unknown)
+    return pool.run(library, _request(library, job, wanted, more), job.directory, job.pwd, unknown)
 
 
-def _request(job: Job, wanted: list[str], more: Sequence[str] = ()) -> Request:
-    options = [f"--gpu-architecture={job.arch}", "--no-cache", *job.options, *more]
+def _request(library: Library, job: Job, wanted: list[str], more: Sequence[str] = ()) -> Request:
+    options = [f"--gpu-architecture={job.arch}", *job.options, *more]
     options += [f"--include-path={root}" for root in job.roots[1:]]
-    if not any("frandom-seed" in option for option in job.options):
-        options.append(f"--frandom-seed={job.seed}")
+    if library.is_reproducible:  # An older one has neither option, and no cache of its own.
+        options.insert(1, "--no-cache")
+        if not any("frandom-seed" in option for option in job.options):
+            options.append(f"--frandom-seed={job.seed}")
     if job.kind is Kind.LTOIR and not {"-dlto", "--dlink-time-opt"} & {*job.options}:
         options.append("-dlto")
     return (

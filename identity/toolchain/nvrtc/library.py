@@ -14,6 +14,7 @@ from identity import libraries
 from identity.errors import ToolchainError
 from identity.files import FileHashes
 from identity.lazy import cached_property
+from identity.toolchain import discovery
 
 
 class Library:
@@ -28,6 +29,11 @@ class Library:
         major, minor = c_int(), c_int()
         self.check(self.dll.nvrtcVersion(byref(major), byref(minor)))
         self.release = major.value, minor.value
+
+    @property
+    def is_reproducible(self) -> bool:
+        """An older one, as PyTorch's builds for CUDA 12.6 and 12.8 have, compiles uncached."""
+        return self.release >= discovery.REPRODUCIBLE
 
     def check(self, status: int) -> None:
         if status:

@@ -78,7 +78,8 @@ at = cache(Device)
 
 def cubin(arch: str) -> bytes:
     source = resources.files(__package__).joinpath("kernel.cu").read_text()
-    return compile(source, FINGERPRINT_SOURCE, arch, options=["-std=c++17"]).data
+    # A strict run is traced even if the NVRTC here is one whose output cannot be cached.
+    return compile(source, FINGERPRINT_SOURCE, arch, options=["-std=c++17"], strict=False).data
 
 
 @lru_cache(maxsize=4096)
