@@ -5,7 +5,8 @@ import ctypes
 import json
 import re
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
+from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
@@ -143,6 +144,21 @@ def test_inductor_goes_on_with_a_warning_when_its_objects_have_changed():
             assert Changed().load_kernel(0) == "loaded"
         with pytest.warns(IdentityWarning, match="static inputs to Inductor"):
             assert Changed()._record(None, []) == "recorded"
+
+
+def test_a_capture_is_known_as_inductors_through_its_real_back_end(monkeypatch):
+    backend = pytest.importorskip("torch._inductor.graph_tree_backend")
+    trees, seen = import_module(torch_internals.INDUCTOR_GRAPHS), []
+    code = "def graph(*_, **__): seen.append(ask()); return nullcontext()"
+    ask = torch_internals.is_inductor_capture
+    scope = {"__name__": "torch.cuda.graphs", "seen": seen, "ask": ask, "nullcontext": nullcontext}
+    exec(code, scope)
+    monkeypatch.setattr(torch.cuda, "graph", scope["graph"])
+    capture = backend.CUDAGraphTreeGraphInterface().capture
+    for caller in trees.__name__, "train":
+        scope = {"__name__": caller, "capture": capture}
+        exec("with capture(None, stream=None, pool=None, mode=None): pass", scope)
+    assert seen == [True, False]
 
 
 def test_a_report_says_which_setting_is_unknown_and_is_the_same_as_no_other(workdir):

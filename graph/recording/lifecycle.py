@@ -18,7 +18,7 @@ from identity.cuda.nodes import RawKernel, RawNode, walk
 from identity.cuda.streams import capture_info
 from identity.errors import CaptureError
 from identity.graph import places
-from identity.graph.guard import loans, monitors, watching
+from identity.graph.guard import loans, monitors, unloads, watching
 from identity.graph.guard.changes import Checks
 from identity.graph.guard.guard import Guard
 from identity.graph.guard.guarded import keeping_graphs
@@ -141,6 +141,7 @@ class Recording:
         bindings, policies = list(builder.bindings.values()), declared.live(ordinal)
         arrays.name(bindings, len(launches))
         checks = Checks([monitors.context(selects_device=bool(pools)), monitors.code(ours)], [])
+        checks.firm.append(unloads.monitor(launched))
         checks.doubts.append(loans.monitor(bindings, arrays.names))
         if options.policies is not False:
             checks.firm.append(monitors.policies(policies, launches, ordinal))

@@ -22,7 +22,13 @@ INDUCTOR = "torch._inductor"
 INDUCTOR_GRAPHS = "torch._inductor.cudagraph_trees"
 INDUCTOR_LAUNCHER = "torch._inductor.runtime.static_triton_launcher"
 MODULE_DICTS = ("_modules", "_parameters", "_buffers")
-_BEGINNING_A_CAPTURE = ("identity.", "torch.cuda.")
+# Newer releases of Inductor begin a capture through a back end's context manager.
+_BEGINNING_A_CAPTURE = (
+    "identity.",
+    "torch.cuda.",
+    "torch._inductor.graph_tree_backend",
+    "contextlib",
+)
 COMPILER_PACKAGES = ("torch._dynamo", "torch._inductor", "torch.utils.cpp_extension")
 
 
@@ -336,6 +342,21 @@ def hook_inductor_loads(
 
     kernels = launcher.StaticallyLaunchedTritonKernel
     wrap(undo, kernels, "load_kernel", load_kernel, "self", "device")
+
+
+def hook_inductor_unloads(
+    launcher: Any, undo: ExitStack, unloading: Callable[[int, str], None]
+) -> None:
+    """Call `unloading(function, symbol)` before the static launcher unloads a kernel."""
+
+    def close(original: Callable[[Any], None], kernel: Any) -> None:
+        held = vars(kernel)  # A kernel whose constructor has failed is closed too.
+        for handle in filter(None, [held.get("function"), *held.get("functions", {}).values()]):
+            unloading(handle, kernel.name)
+        original(kernel)
+
+    if hasattr(kernels := launcher.StaticallyLaunchedTritonKernel, "close"):  # 2.11 never unloads.
+        wrap(undo, kernels, "close", close, "self")
 
 
 def is_inductor_capture() -> bool:

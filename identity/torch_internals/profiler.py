@@ -25,13 +25,16 @@ def is_in_use() -> bool:
 
 
 def hook_start(undo: ExitStack, starting: Callable[[], None]) -> None:
-    """Call `starting()` just before a profiler takes CUPTI."""
+    """Call `starting()` just before a profiler takes CUPTI, perhaps twice."""
 
     def prepare(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         starting()
         return original(*arguments, **keywords)
 
-    wrap(undo, _classes()[0], "_prepare_trace", prepare)
+    session, scheduled = _classes()
+    wrap(undo, session, "_prepare_trace", prepare)
+    # With its own CUPTI back end, PyTorch 2.16 takes CUPTI before it prepares a session.
+    wrap(undo, scheduled, "prepare_trace", prepare)
 
 
 @part("tell whether a profiler is warming up")

@@ -14,6 +14,7 @@ from identity import torch_internals
 from identity.cuda import images
 from identity.cuda.cubins import digest_of
 from identity.cuda.nodes import Function
+from identity.graph.guard import unloads
 from identity.integrations import cupy, cupy_uncached, numba
 from identity.integrations.inductor import loads as inductor
 from identity.integrations.triton import loads as triton
@@ -63,7 +64,9 @@ def fake_triton(undo, monkeypatch, workdir):
     module = Namespace(
         __file__=f"{workdir}/triton/__init__.py",
         compiler=Namespace(CompiledKernel=CompiledKernel),
-        knobs=Namespace(runtime=Namespace(kernel_load_end_hook=hooks), nvidia=Knobs()),
+        knobs=Namespace(
+            runtime=Namespace(kernel_load_end_hook=hooks, kernel_unload_hook=set()), nvidia=Knobs()
+        ),
     )
     triton.attach(module, undo)
     return module
@@ -111,6 +114,37 @@ def test_inductors_launchers_agree_and_its_trials_are_left_out(fake_triton, undo
     called_from("/site/torch/_inductor/autotune_process.py", lambda: Static(EDITED).load_kernel(0))
     code = digest_of(ALICE.read_bytes())
     assert registry.kernels() == [("inductor", "gather", code, True, code)]
+
+
+def test_a_graph_is_stale_once_triton_unloads_its_kernel_even_if_it_loads_it_again(fake_triton):
+    (unload,) = fake_triton.knobs.runtime.kernel_unload_hook
+    fake_triton.compiler.CompiledKernel().load()
+    monitor = unloads.monitor({Function(2, 1, "gather"): 3})
+    unload(5, 6, "gather", {}, "another kernel of that name")
+    assert list(monitor.changes()) == []
+    before = [read() for read in monitor.readers]
+    unload(1, 2, "gather", {}, "hash")
+    fake_triton.compiler.CompiledKernel().load()
+    assert [read() for read in monitor.readers] != before
+    assert [change.what for change in monitor.changes()] == ["was unloaded by Triton"]
+    assert list(unloads.monitor({Function(2, 1, "gather"): 3}).changes()) == []
+
+
+def test_a_graph_is_stale_once_inductor_closes_its_kernel(undo):
+    class Static:
+        name, function, cubin_path = "gather", None, str(ALICE)
+
+        def load_kernel(self, device):
+            self.function = 3
+
+        def close(self):
+            self.function = None
+
+    inductor.attach_launcher(Namespace(StaticallyLaunchedTritonKernel=Static), undo)
+    (kernel := Static()).load_kernel(0)
+    monitor = unloads.monitor({Function(3, 1, "gather"): 1})
+    kernel.close()
+    assert [change.what for change in monitor.changes()] == ["was unloaded by Inductor"]
 
 
 def test_a_fault_in_a_hook_does_not_fail_the_load(fake_triton):

@@ -273,6 +273,7 @@ def test_a_moving_average_that_is_never_called_is_seen(tmp_path):
     assert (found.step, found.tensors) == (3, ("another Sequential.0.weight",))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_a_scripted_or_traced_module_is_a_model_like_any_other(tmp_path):
     def program():

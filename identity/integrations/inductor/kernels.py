@@ -46,7 +46,9 @@ def _note_candidates(
 
     def noting(function: Any) -> Any:
         kernel = decorate(function)
-        setattr(kernel, _CANDIDATES, list({repr(_value(c)): c for c in configs}.values()))
+        # Inductor 2.16 decorates a kernel again in its graph's module, and gives the first result.
+        if not hasattr(kernel, _CANDIDATES):
+            setattr(kernel, _CANDIDATES, list({repr(_value(c)): c for c in configs}.values()))
         return kernel
 
     return noting

@@ -8,7 +8,7 @@ from typing import Any
 
 from identity import torch_internals
 from identity.integrations.loads import harmlessly
-from identity.integrations.triton.loads import register
+from identity.integrations.triton.loads import register, unloading
 from identity.patching import wrap
 from identity.runtime import registry
 from identity.runtime.registry import Loader
@@ -18,6 +18,7 @@ def attach_launcher(launcher: Any, undo: ExitStack) -> None:
     """The static launcher loads Triton's cubins without calling Triton's hooks."""
     undo.callback(registry.forget, Loader.INDUCTOR)
     torch_internals.hook_inductor_loads(launcher, undo, _register)
+    torch_internals.hook_inductor_unloads(launcher, undo, unloading)
     wrap(undo, launcher.StaticallyLaunchedTritonKernel, "load_kernel", _check_file, "self")
 
 

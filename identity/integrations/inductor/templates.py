@@ -134,7 +134,9 @@ def _is_faster_fused(
 
     def finalize() -> bool:
         if is_wanted := belong_together():
-            template.finalize_as_triton_caller(template.get_min_choice()[0])
+            winner = template.get_min_choice()[0]
+            kind = "nvgemm" if type(winner).__name__ == "NVUniversalGemmCaller" else "triton"
+            getattr(template, f"finalize_as_{kind}_caller")(winner)
         return is_wanted
 
     if not undecided:
@@ -165,6 +167,8 @@ def _outcome(fused: Sequence[Any]) -> Value:
 
 def _winner(template: Any, *, is_fused: bool) -> Any:
     if is_fused:
+        if caller := getattr(template, "_render_caller", None):  # Newer releases keep it.
+            return caller
         for candidate in template.choices:
             if getattr(candidate, "make_kernel_render", False) is template.make_kernel_render:
                 return candidate

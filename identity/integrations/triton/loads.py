@@ -40,6 +40,14 @@ def attach(triton: Any, undo: ExitStack) -> None:
     undo.callback(registry.forget, Loader.TRITON)
     undo.callback(hooks.remove, on_load)
 
+    def on_unload(_: int, function: int, symbol: str, *rest: Any) -> None:
+        unloading(function, symbol)
+
+    # Triton 3.6 never unloads a kernel, and has no such hook.
+    if (unloads := getattr(triton.knobs.runtime, "kernel_unload_hook", None)) is not None:
+        unloads.add(on_unload)
+        undo.callback(unloads.remove, on_unload)
+
 
 def register(
     loader: Loader, function: int, symbol: str, path: str, variant: str | None = None
@@ -56,6 +64,11 @@ def register(
     else:
         tuned = any(name.startswith("Autotuner.") for name in callers.get(_AUTOTUNER, ()))
         registry.add_kernel(loader, symbol, cubin, tuned=tuned, variant=variant)
+
+
+def unloading(function: int, symbol: str) -> None:
+    if unloads := sys.modules.get("identity.graph.guard.unloads"):  # A capture imports it.
+        unloads.note(function, symbol)
 
 
 def _callers() -> Mapping[str, list[str]]:

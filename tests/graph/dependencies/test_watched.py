@@ -138,6 +138,7 @@ def test_an_optimizer_that_steps_outside_the_graph_may_change_its_settings(train
     assert told(made) == []
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_scripted_module_is_watched_too(trained):
     model = torch.jit.script(trained[0])
