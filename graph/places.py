@@ -3,7 +3,6 @@
 import sys
 import threading
 from collections.abc import Iterator
-from functools import cache
 from types import FrameType
 
 from identity.runtime import imported
@@ -22,14 +21,7 @@ def frames(innermost: FrameType | None = None) -> Iterator[FrameType]:
 
 def is_users(frame: FrameType) -> bool:
     """Whether it runs the program's own code, and not an installed library's."""
-    return _is_users(str(frame.f_globals.get("__name__")), frame.f_code.co_filename)
-
-
-@cache
-def _is_users(module: str, path: str) -> bool:
-    if module == "__main__":
-        return True
-    return not path.startswith("<") and imported.is_own(module, path)
+    return imported.is_own_code(str(frame.f_globals.get("__name__")), frame.f_code.co_filename)
 
 
 def place(innermost: FrameType | None = None) -> str | None:

@@ -146,6 +146,12 @@ def _hash(path: str) -> str | None:
     return None
 
 
+@cache
+def is_own_code(name: str, path: str) -> bool:
+    """As `is_own`, for code that may have no file. Such code counts only if it is the script."""
+    return (name == "__main__" or not path.startswith("<")) and is_own(name, path)
+
+
 def is_own(name: str, path: str) -> bool:
     """All but Python's own library, and what pip installed from an index."""
     package = name.partition(".")[0]

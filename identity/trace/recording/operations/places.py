@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from identity.runtime.imported import is_own
+from identity.runtime.imported import is_own, is_own_code
 from identity.torch_internals import compiled, dispatch
 from identity.torch_internals.compiled import Node
 from identity.trace.model import Place
@@ -117,8 +117,7 @@ class Places:
     def _classify(self, frame: FrameType) -> tuple[CodeType, bool, bool, Nodes]:
         module, code = str(frame.f_globals.get("__name__")), frame.f_code
         graph = next(filter(None, map(self._graphs.get, code.co_names)), _NO_NODES)
-        is_file = not code.co_filename.startswith("<") or module == "__main__"
-        is_users = is_file and is_own(module, code.co_filename)
+        is_users = is_own_code(module, code.co_filename)
         found = self._codes[id(code)] = code, is_users, module.startswith(compiled.GENERATED), graph
         return found
 
