@@ -36,7 +36,8 @@ class Notes:
     __slots__ = ("describer", "is_taken", "keyed", "owner", "reference", "settled", "written")
 
     def __init__(self, owner: Owner, describer: Describer, reference: object) -> None:
-        self.owner, self.describer, self.reference = owner, describer, reference
+        self.owner, self.describer = owner, describer
+        self.reference = reference  # Its callback drops these notes when the object dies.
         self.settled: set[str] = set()  # A further read of these adds nothing.
         self.written: set[Path] = set()  # entries of its dicts
         self.keyed: set[str] = set()  # dicts that were read or written by a computed key

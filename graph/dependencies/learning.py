@@ -2,7 +2,7 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from identity import torch_internals
@@ -120,16 +120,13 @@ def _used(links: naming.Links) -> list[Owner]:
     for owner in owners:
         for held in links[owner].values():
             holders[held].append(owner)
-    queue = [
+    needed = (
         owner
         for owner in owners
         if (owner.was_consulted if owner.role is Role.MODULE else owner.facts)
         or Memory in map(type, owner.facts.values())
-    ]
-    used = set(queue)
-    for owner in queue:
-        queue += (new := [holder for holder in holders.get(owner, ()) if holder not in used])
-        used.update(new)
+    )
+    used = _reached(needed, holders.__getitem__)
     for owner in used:
         for path in owner.provisional.intersection(links[owner]):
             if links[owner][path] not in used:
@@ -142,13 +139,17 @@ def _used(links: naming.Links) -> list[Owner]:
 
 def _narrow_arguments(links: naming.Links) -> None:
     """An object that no module holds is made for one call, and may change for the next."""
-    queue = [owner for owner in links if owner.role is not Role.OBJECT]
-    held = set(queue)
-    for owner in queue:
-        queue += (new := [inner for inner in links[owner].values() if inner not in held])
-        held.update(new)
-    for owner in links.keys() - held:
+    lasting = (owner for owner in links if owner.role is not Role.OBJECT)
+    for owner in links.keys() - _reached(lasting, lambda holder: links[holder].values()):
         owner.facts = {path: fact for path, fact in owner.facts.items() if type(fact) is Memory}
+
+
+def _reached(starts: Iterable[Owner], beside: Callable[[Owner], Iterable[Owner]]) -> set[Owner]:
+    found = set(queue := list(starts))
+    for owner in queue:
+        queue += (new := [other for other in beside(owner) if other not in found])
+        found.update(new)
+    return found
 
 
 def _settle(owner: Owner) -> Iterator[Change]:

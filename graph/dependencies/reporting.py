@@ -53,7 +53,6 @@ def advanced(difference: Difference) -> Change:
 
 def _what(difference: Difference) -> str:
     owner, path, fact, now = difference
-    before: Any = fact
     if type(fact) is Memory:
         return "was set to None" if now is None and GRAD in path else "was replaced"
     if path == (CLASS,):
@@ -71,7 +70,7 @@ def _what(difference: Difference) -> str:
         return "was emptied"
     if type(fact) in (Object, Size):
         return "was replaced"
-    before = before.leaf if type(fact) is Contents else _shown(fact)
+    before = fact.leaf if type(fact) is Contents else _shown(fact)
     is_rate = owner.role is Role.OPTIMIZER and path[-1] == "lr" and type(fact) is float
     hint = "; a float is baked in, use a tensor lr" if is_rate else ""
     return values.transition(before, _shown(now)) + hint

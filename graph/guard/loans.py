@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from identity.graph.guard.changes import Cause, Change, Monitor
+from identity.graph.guard.changes import Cause, Change, Monitor, to_memory
 from identity.graph.memory import locator
 from identity.graph.memory.allocations import Binding
 
@@ -41,9 +41,8 @@ def _loans(bindings: list[Binding], names: dict[int, str]) -> Iterator[_Loan]:
             if holders:
                 name = names.get(address) or (borrowed and names.get(borrowed.start))
                 what = "went back to the framework that lent it"
-                users = tuple(binding.users.values())
                 subject = name or f"lent memory at {address:#x}"
-                yield _Loan(holders, Change(Cause.MEMORY, subject, what, users, binding.certain))
+                yield _Loan(holders, to_memory(Cause.MEMORY, subject, what, binding))
 
 
 def _jax_arrays() -> Iterator[tuple[range, Callable[[], bool]]]:

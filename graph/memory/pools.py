@@ -9,6 +9,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import attrs
@@ -19,6 +20,7 @@ Addresses = dict[int, bool]  # each with whether it is certain to be a pointer
 
 tick = itertools.count(1).__next__
 _lock = threading.RLock()
+_start = attrgetter("start")
 
 
 class Spans:
@@ -56,7 +58,7 @@ class Output:
 class Pool:
     def __init__(self) -> None:
         self.outputs: list[Output] = []  # by address, and only those that are not reused
-        self.replayed: dict[Tenant, None] = {}  # once it is read, in order, with the latest last
+        self.replayed: dict[Tenant, None] = {}  # in the order of their replays, once `is_read`
         self.is_read = False  # whether any graph has an input in it
         self.sweep_at = 64
 
@@ -76,10 +78,6 @@ class Pool:
             first -= 1
             self.outputs[first].is_reused = True
         del self.outputs[first:last]
-
-
-def _start(output: Output) -> int:
-    return output.start
 
 
 _pools: weakref.WeakValueDictionary[object, Pool] = weakref.WeakValueDictionary()

@@ -139,8 +139,11 @@ class Finder:
         """None if the memory is not PyTorch's, or if only the driver knows about it."""
         if region.host:
             return self._storage(address, "young") or self._storage(address, "all")
-        is_new = _pools.get(region.start, (None,))[0] != region.buffer
-        pool = self._pool_of(address, region)
+        if is_new := _pools.get(region.start, (None,))[0] != region.buffer:
+            own = self._pool and self._own.segment(address)
+            segment = own or self._everything.segment(address)
+            _pools[region.start] = region.buffer, segment and tuple(segment["segment_pool_id"])
+        pool = _pools[region.start][1]
         if pool is None:
             # A tensor of cudaMallocAsync's has no pool, nor has one that borrows its memory.
             found = self._storage(address, "young")
@@ -174,14 +177,6 @@ class Finder:
             track_all(self._searches.pop(search)())
             found = _storages.find(address)
         return found
-
-    def _pool_of(self, address: int, region: Region) -> Pool | None:
-        if _pools.get(region.start, (None,))[0] != region.buffer:
-            segment = (self._pool and self._own.segment(address)) or self._everything.segment(
-                address
-            )
-            _pools[region.start] = region.buffer, segment and tuple(segment["segment_pool_id"])
-        return _pools[region.start][1]
 
     @cached_property
     def _own(self) -> Snapshot:

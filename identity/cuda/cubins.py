@@ -113,12 +113,11 @@ def _sections(elf: Any, data: bytes) -> Iterator[Section]:
         for number, table in tables.items()
     }
     named = {number: [symbol[0] for symbol in table] for number, table in described.items()}
-    found = []
     for number, section in enumerate(sections):
         name, link = section.name, section["sh_link"]
         if number in tables:
             lasting = [symbol for symbol in described[number] if not _DEBUG.match(symbol[1])]
-            found.append(Section(name, len(lasting), "symbol", sorted(lasting)))
+            yield Section(name, len(lasting), "symbol", sorted(lasting))
         elif name:
             meaning: Any = _meaning(name, content(section), named.get(link, ()))
             # _VARIES_WITH_LINE_INFO changes the size of these sections.
@@ -130,8 +129,7 @@ def _sections(elf: Any, data: bytes) -> Iterator[Section]:
                 meaning, size = symbol_tables.unnamed(name, variables[name], every), None
             if movable:
                 name = symbol_tables.without_counters(name)
-            found.append(Section(name, size, "byte", (section["sh_flags"], meaning)))
-    yield from found
+            yield Section(name, size, "byte", (section["sh_flags"], meaning))
 
 
 def _by_holder(

@@ -33,7 +33,7 @@ def library() -> Any:
         return ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cupti").abs_path)
     except (OSError, RuntimeError) as error:
         raise CaptureError(
-            f"recording an eager run needs CUPTI; install nvidia-cuda-cupti ({error})"
+            f"recording kernels needs CUPTI; install nvidia-cuda-cupti ({error})"
         ) from error
 
 

@@ -1,4 +1,4 @@
-"""The seam to the CUDA driver: every call goes through `call`."""
+"""The seam to the CUDA driver. All calls but a few hot ones go through `call`."""
 
 import contextlib
 import re

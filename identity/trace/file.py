@@ -106,7 +106,7 @@ class Batch:
 
 
 def frame(*fields: object) -> bytes:
-    payload = _pack(fields)
+    payload: bytes = msgpack.packb(fields, unicode_errors="backslashreplace")
     return _FRAME.pack(len(payload), _check(len(payload)), zlib.crc32(payload)) + payload
 
 
@@ -117,11 +117,6 @@ def _check(length: int) -> int:
 
 def _words(values: Sequence[int]) -> bytes:
     return struct.pack(f"<{len(values)}Q", *values)
-
-
-def _pack(value: object) -> bytes:
-    packed: bytes = msgpack.packb(value, unicode_errors="backslashreplace")
-    return packed
 
 
 class Trace:

@@ -42,7 +42,7 @@ class Row(NamedTuple):
 
 
 class Tensors(NamedTuple):
-    """Some that were taken together. Most steps have the same rows, which are stored once."""
+    """Tensors that were taken together. Most steps have the same rows, which are stored once."""
 
     rows: Sequence[Row]
     values: Sequence[int]

@@ -27,7 +27,7 @@ class Plan(NamedTuple):
 
 
 def ranges(text: str) -> list[tuple[int, int]]:
-    """Of text such as "7" or "0,5-9". Raises InputError."""
+    """The first and last step of each range in text such as "0,5-9". Raises InputError."""
     found = []
     for part in text.split(","):
         if not (match := _RANGE.fullmatch(part)):

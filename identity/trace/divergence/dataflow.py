@@ -46,7 +46,7 @@ class Search:
         self._visited: set[tuple[int, int]] = set()
 
     def root(self, labels: Iterable[str]) -> Root | None:
-        """Of the tensors of the step with these labels."""
+        """Where the difference began in the step's tensors that have these labels."""
         first, second = (_taken(flow, other) for flow, other in (self._flows, self._flows[::-1]))
         for label in labels:
             self._waiting += zip(first[label], second[label], strict=False)

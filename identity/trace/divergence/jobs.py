@@ -155,7 +155,10 @@ def _stage(parting: Parting) -> int:
 
 
 def nondeterministic(first: Iterable[Step], second: Iterable[Step] = ()) -> list[str]:
-    """One that gives the same series of outputs in both runs only has a state of its own."""
+    """The operations that did not repeat themselves.
+
+    One that gives the same series of outputs in both runs is left out, since it only has a state.
+    """
     sides = [
         {
             each.signature: where(each)

@@ -1,4 +1,4 @@
-"""The answer."""
+"""What a comparison of two traces gives, and how an operation is named in it."""
 
 from collections.abc import Mapping, Sequence
 from enum import StrEnum
@@ -45,7 +45,7 @@ class Column(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """Of the traces of two runs."""
+    """What comparing the traces of two runs has shown."""
 
     is_same: bool
     agreed: int  # how many steps

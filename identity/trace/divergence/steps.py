@@ -78,7 +78,7 @@ class Comparison:
         if any(key.kind not in (Kind.INITIAL, Kind.INPUT) for key in differs):
             self.has_compared = True
         elif is_alike:
-            self.has_compared |= any(v for row, v in a.items() if row.key.kind == Kind.OUTPUT)
+            self.has_compared |= _has_results(a)
         elif a.end != End.EXIT and _has_results(a) and _has_results(b):
             return Parting(pair, before, (), (), {}, frozenset())
         if results:

@@ -55,7 +55,7 @@ def form_of(tensor: Any) -> str:
 
 
 def take(tensors: Sequence[Any]) -> list[Value]:
-    """Start on them in the current streams. No mode of PyTorch's may be watching."""
+    """Start their fingerprints in the current streams. No mode of PyTorch's may be watching."""
     found = list(map(span_of, tensors))
     is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
     values = iter(take_spans(list(filter(None, found)), is_captured))

@@ -16,14 +16,14 @@ class Pending(Protocol):
         """The value, or None if it has not arrived. This never calls the driver."""
 
     def replayed(self, copies: Copies) -> "Pending":
-        """For one that was taken during a capture, the same in one replay."""
+        """What this value, which was taken during a capture, is in one replay."""
 
 
 Value = int | Pending | None  # None if the tensor could not be read
 
 
 class Combined(NamedTuple):
-    """That of a tensor which is made of several, as a sparse one is."""
+    """The fingerprint of a tensor which is made of several, as a sparse one is."""
 
     form: str
     parts: Sequence[int | Pending]

@@ -12,7 +12,7 @@ _LONGEST = 64  # A longer list that begins with a plain value, such as token ids
 
 
 def tensors_in(value: Any) -> list[tuple[str, Any]]:
-    """By their paths. Other objects' attributes, which may be caches, are only the last resort."""
+    """Each tensor with its path. An object's attributes may be caches, so are a last resort."""
     for with_attributes in False, True:
         leaves = _leaves(value, "", _DEPTH, with_attributes)
         if found := [pair for pair in leaves if isinstance(pair[1], torch.Tensor)]:

@@ -16,7 +16,7 @@ from identity.trace.fingerprints.values import MASK, of_bytes
 
 
 class Generators:
-    """The default ones. Each starts at random, so one that is untouched is left out."""
+    """The default random generators. Each starts at random, so an untouched one is left out."""
 
     def __init__(self) -> None:
         self._untouched = dict(self._of_host())
@@ -24,11 +24,11 @@ class Generators:
     def states(self) -> dict[str, int]:
         found = {name: state for name, state in self._of_host() if state != self._untouched[name]}
         for ordinal, generator in enumerate(torch.cuda.default_generators):
-            if offset := generator.get_offset():
+            if generator.get_offset():
                 # Ranks, and runs, may be given different devices.
                 is_current = ordinal == torch.cuda.current_device()
                 name = "PyTorch on the GPU" if is_current else f"PyTorch on GPU {ordinal}"
-                found[name] = _mixed(generator.initial_seed(), offset)
+                found[name] = state_of(generator)
         return found
 
     def _of_host(self) -> Iterator[tuple[str, int]]:
@@ -40,15 +40,15 @@ class Generators:
 
 
 def state_of(generator: Any) -> int:
-    """No mode of PyTorch's may be watching."""
+    """A hash of its state. Call this only where no mode of PyTorch's is watching."""
     if generator.device.type == "cuda":
-        return _mixed(generator.initial_seed(), generator.get_offset())
+        return of_bytes(b"%d %d" % (generator.initial_seed(), generator.get_offset()))
     state = generator.get_state()
     return of_bytes(state.numpy().tobytes())
 
 
 def generators_with(generator: Any) -> list[Any]:
-    """Those that an operation may draw from. One that is not PyTorch's own may not say so."""
+    """The generators that an operation may draw from, since a custom one may not declare that."""
     found = [torch.default_generator, *filter(None, [generator])]
     if torch.cuda.is_initialized():
         found.append(torch.cuda.default_generators[torch.cuda.current_device()])
@@ -61,12 +61,8 @@ def cpu_kernels() -> str:
     return f"CPU, {torch.backends.cpu.get_cpu_capability()}"
 
 
-def _mixed(seed: int, offset: int) -> int:
-    return of_bytes(b"%d %d" % (seed, offset))
-
-
 class Settings:
-    """They are read again only after one of their setters has been called."""
+    """PyTorch's settings. They are read again only after one of their setters has been called."""
 
     def __init__(self, undo: ExitStack) -> None:
         self._all = {**numerics.changeable(), **frameworks.of_torch(torch)}

@@ -58,7 +58,9 @@ class Tracer:
         if not self.threads.admits(first is not None):
             return None
         for module in modules:
-            self._meet(self._models.add(module), module)
+            self._meet(initial := self._models.add(module))
+            if initial and state.rank() is not None:
+                self._follow_local_gradients(initial)
         end: End | None = End.CALL if first is None else End.MODEL
         is_training = self._has_optimizer or (first is not None and _has_gradient(first))
         if is_training and not torch.is_grad_enabled():
@@ -86,14 +88,12 @@ class Tracer:
                 [pair for pair in self._models.saved(module) if fingerprints.span_of(pair[1])]
             )
 
-    def _meet(self, initial: Named, module: Any = None) -> None:
+    def _meet(self, initial: Named) -> None:
         self._take(initial)
         if initial and self.watcher:
             self.watcher.recorder.rename()
-        if initial and module is not None and state.rank() is not None:
-            self._follow_local_gradients(module, initial)
 
-    def _follow_local_gradients(self, module: Any, initial: Named) -> None:
+    def _follow_local_gradients(self, initial: Named) -> None:
         """DDP averages a gradient after these hooks, so they see each rank's own."""
         for key, tensor in initial:
             if type(tensor) is torch.nn.Parameter and tensor.requires_grad:

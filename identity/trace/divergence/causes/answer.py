@@ -30,7 +30,7 @@ class _Found(NamedTuple):
 
 
 def divergence(parting: Parting, runs: Runs) -> tuple[Divergence, bool]:
-    """And whether it came through a collective."""
+    """The divergence, and whether it came through a collective."""
     found = _Found(parting.steps[0].number, None, by_step.why(parting, runs))
     found = _with_operations(found, parting, runs)
     if found.why.cause == Cause.RANDOM and parting.generators:

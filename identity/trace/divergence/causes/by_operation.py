@@ -70,7 +70,7 @@ def _other_operation(a: Operation, b: Operation, by_step: Why, runs: Runs) -> Wh
 
 
 def _given_otherwise(a: Operation, b: Operation, by_step: Why, runs: Runs) -> Why | None:
-    """If anything but its inputs' values differs."""
+    """The cause, if the two calls differ in anything besides the values of their inputs."""
     if a.random != b.random:
         return Why(Cause.RANDOM, ["Same inputs, but the random state differs."])
     if a.arguments != b.arguments or forms(a) != forms(b):

@@ -37,7 +37,7 @@ def _given(parting: Parting, runs: Runs) -> Why:
 
 
 def _setting(parting: Parting, runs: Runs) -> Why | None:
-    """One that already differed while the runs agreed is no suspect."""
+    """A setting that already differed while the runs agreed is no suspect."""
     a, b = parting.steps
     old = runs.changes(*(step.settings for step in parting.before)) if parting.before else {}
     on_cpu = "cuda" not in a.settings.get("device", "")

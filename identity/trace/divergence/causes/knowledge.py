@@ -45,7 +45,7 @@ _SWITCH = "torch.use_deterministic_algorithms(True)"
 
 
 class Difference(NamedTuple):
-    """One that the runs' reports show, and that can change results."""
+    """A difference between the runs' reports that can change results."""
 
     area: str
     subject: str
@@ -57,7 +57,7 @@ def is_on_cpu(operation: Operation) -> bool:
 
 
 def is_pytorchs(operation: str) -> bool:
-    """Any other may depend on anything."""
+    """An operation that is not PyTorch's own may depend on any setting or library."""
     return operation.startswith(("aten.", "c10d", "_c10d", "triton_", "cpp_"))
 
 
@@ -81,7 +81,7 @@ def reads(operation: Operation, setting: str) -> bool:
 
 
 def behind_kernels(differences: Iterable[Difference], operation: Operation | None) -> Iterator[str]:
-    """The names of those that may have put another kernel in this one's place."""
+    """The names of the differences that may have given this operation another kernel."""
     name, on_cpu = (operation.name, is_on_cpu(operation)) if operation else (None, False)
     for area, subject in differences:
         first = subject.partition(" ")[0]

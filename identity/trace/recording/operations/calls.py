@@ -49,7 +49,7 @@ class Call:
 
 
 class Operator:
-    """What is the same for all the calls of one of the dispatcher's."""
+    """What is the same for all the calls of one operator of the dispatcher."""
 
     def __init__(self, operator: Any) -> None:
         self.operator, schema = operator, dispatch.schema_of(operator)

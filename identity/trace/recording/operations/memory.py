@@ -43,7 +43,7 @@ class _Shape(NamedTuple):
 
 
 class Operands:
-    """Those of one operation. Each row is an Operand without its value, which may be pending."""
+    """One operation's operands. A row is an Operand without its value, which may be pending."""
 
     __slots__ = ("rows", "spans", "values", "waiting")
 

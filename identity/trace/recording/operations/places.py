@@ -20,7 +20,7 @@ Nodes = Mapping[str, Node]
 # The user's file and line, the nodes of the compiled graph, and the frame of Inductor's code.
 _Outside = tuple[str | None, int | None, Nodes, FrameType | None]
 _NO_NODES: Nodes = {}
-_NOWHERE = Place()
+NOWHERE = Place()
 _place = lru_cache(maxsize=1 << 16)(Place)  # New ones would keep the garbage collector busy.
 # The backward of each of these has another name, and may add with atomics.
 _IN_BACKWARD = {
@@ -87,7 +87,7 @@ class Places:
             number = autograd.running()
             # A view that only reshapes has no entry, and is at the next operation that has one.
             near = () if number is None else range(number, number + 4)
-            forward = next(filter(None, map(made.get, near)), _NOWHERE)
+            forward = next(filter(None, map(made.get, near)), NOWHERE)
             place, nodes = _place(*forward[:-1], True), self._nodes.get(forward, _NO_NODES)
         self.called = ""
         if generated:

@@ -21,7 +21,7 @@ from identity.trace.recording.models import Models
 from identity.trace.recording.operations import calls, repeating
 from identity.trace.recording.operations.calls import Call
 from identity.trace.recording.operations.memory import Memory, Operands, plain_parts
-from identity.trace.recording.operations.places import Places
+from identity.trace.recording.operations.places import NOWHERE, Places
 from identity.trace.recording.writer import Writer
 
 if TYPE_CHECKING:
@@ -30,7 +30,6 @@ if TYPE_CHECKING:
 _BATCH = 4096  # This many are written at once, so that a long step takes no more memory.
 _MOST = 500_000  # in a step; comparing more would take gigabytes
 _REPEATS = 2  # Atomics may well fall in the same order twice.
-_NOWHERE = Place()
 _Settings = Mapping[str, str] | None
 _READ, _WRITTEN = Role.READ, Role.WRITTEN  # An enum's members are slow to look up.
 
@@ -113,7 +112,7 @@ class Recorder:
     # Operations.
 
     def add_tensors(self, keys: Sequence[Key], tensors: Sequence[Any]) -> None:
-        """The search for a cause starts from these."""
+        """Records a step's own tensors as reads, from which the search for a cause starts."""
         if not self._is_started:
             return
         tape = self._tapes.current()
@@ -125,7 +124,7 @@ class Recorder:
             ends.append(len(read.rows))
         self._memory.take(read)
         for key, (start, end) in zip(keys, pairwise(ends), strict=True):
-            what = label(key), Source.STEP, _NOWHERE, "", (), None
+            what = label(key), Source.STEP, NOWHERE, "", (), None
             self._add((*what, read.rows[start:end]), read.values[start:end])
 
     def record(self, call: Call, place: Place | None = None) -> Any:
@@ -245,7 +244,7 @@ class Recorder:
 
 
 def _results(call: Call, result: Any) -> tuple[list[Any], list[Any]]:
-    """Those that are no arguments, and those that are only scratch space."""
+    """The results that are not among its arguments, and those that are only scratch space."""
     scratch = ()
     if call.scratch is not None and isinstance(result, tuple):
         result, scratch = result[: call.scratch], result[call.scratch :]
