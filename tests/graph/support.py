@@ -30,6 +30,14 @@ def causes(graph):
     return {change.subject: change.cause for change in refusal(graph).changes}
 
 
+def told(guard):
+    return [f"{change.subject} {change.what}" for change in guard.changes()]
+
+
+def set_data(tensor):
+    tensor.data = tensor.data.clone()
+
+
 def training(layers=2, width=64, lr=1e-3, dropout=0.0, **settings):
     """A transformer, its optimizer, and a step that has been warmed up."""
     import torch

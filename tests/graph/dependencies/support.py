@@ -14,6 +14,7 @@ from identity.graph.memory.allocations import Binding, Usage
 from identity.graph.recording import torch as for_torch
 from identity.graph.recording import variables
 from identity.torch_internals.reading import inner
+from tests.graph.support import told
 
 
 class _Launches(TorchDispatchMode):
@@ -75,10 +76,6 @@ def guarded(step, watch=None, strict=True, **keywords):
     )
     assert guard.changes() == guard.changes() == (), told(guard)
     return guard
-
-
-def told(guard):
-    return [f"{change.subject} {change.what}" for change in guard.changes()]
 
 
 def serving(model, *inputs, **keywords):

@@ -15,12 +15,13 @@ import pytest
 import identity
 from identity import IdentityWarning
 from identity.runtime import registry
+from tests.graph.support import told
 
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
-from tests.graph.dependencies.support import Descent, guarded, serving, told  # noqa: E402
+from tests.graph.dependencies.support import Descent, guarded, serving  # noqa: E402
 
 X = torch.randn(3, 4)
 GAIN = 1.0

@@ -12,10 +12,11 @@ import pytest
 import identity
 from identity import StaleGraphError
 from identity.graph.guard import watching
+from tests.graph.support import set_data, told
 
 torch = pytest.importorskip("torch")
 from identity.graph.dependencies.comparing import Comparison  # noqa: E402
-from tests.graph.dependencies.support import Descent, guarded, serving, told  # noqa: E402
+from tests.graph.dependencies.support import Descent, guarded, serving  # noqa: E402
 
 
 @pytest.fixture
@@ -38,10 +39,6 @@ def step(model, optimizer):
 
 def guard(both, watch=None):
     return guarded(lambda: step(*both), watch=watch or both, strict=False)
-
-
-def set_data(tensor):
-    tensor.data = tensor.data.clone()
 
 
 def test_the_message_says_what_where_and_what_to_do(trained):

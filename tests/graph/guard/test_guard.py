@@ -16,6 +16,7 @@ from identity.graph.guard import monitors, watching
 from identity.graph.guard.guard import Guard
 from identity.graph.memory import allocations
 from identity.graph.memory.allocations import Binding
+from tests.graph.support import set_data, told
 
 torch = pytest.importorskip("torch")
 from identity.graph.memory import torch as torch_memory  # noqa: E402
@@ -38,10 +39,6 @@ def guard(uses=None, watch=None, **keywords):
     made = Guard(NO_LAUNCHES, list(bindings.values()), watchers=watchers, **keywords)
     assert made.changes() == made.changes() == ()
     return made
-
-
-def told(made):
-    return [f"{change.subject} {change.what}" for change in made.changes()]
 
 
 @pytest.fixture
@@ -91,10 +88,6 @@ def test_an_alias_keeps_a_storage_sound_and_graphs_share_its_allocation():
     assert told(first) == []
     del alias
     assert told(first) == told(second) == ["x was freed"]
-
-
-def set_data(tensor):
-    tensor.data = tensor.data.clone()
 
 
 def test_values_are_watched_however_they_are_held():
