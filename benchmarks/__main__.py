@@ -6,7 +6,7 @@ import sys
 
 from identity.cuda import device
 
-names = ["speed", "stale", "wrap", "growth", "audit", "reports"]
+names = ["speed", "stale", "wrap", "growth", "audit", "reports", "fleet"]
 if device.devices() and importlib.util.find_spec("torch"):
     names += ["guard", "many_graphs", "trace", "tuning"]
     names += ["decoding"] if importlib.util.find_spec("transformers") else []
