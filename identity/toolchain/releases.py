@@ -95,9 +95,11 @@ def part_mismatches(tools: Toolchain) -> Iterator[Finding]:
 
 def _remedy(tool: str, wanted: Release) -> str:
     """The compiler is the one to move, since PyTorch pins the wheel that has the headers."""
+    # In CUDA 13.0, the nvcc extra leaves the other two at any version.
+    extras, version = ",".join(sorted({tool, "crt", "nvcc", "nvvm"})), "{}.{}".format(*wanted)
     return (
-        "Install every part from CUDA {1}.{2}, as pip install 'cuda-toolkit[{0}]=={1}.{2}.*' does, "
-        "or set CUDA_HOME to a whole toolkit.".format(tool, *wanted)
+        f"Install every part from CUDA {version}, as pip install "
+        f"'cuda-toolkit[{extras}]=={version}.*' does, or set CUDA_HOME to a whole toolkit."
     )
 
 

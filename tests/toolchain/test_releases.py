@@ -58,7 +58,7 @@ def test_an_audit_names_each_part_of_another_release_used_or_not(mixed_nvcc, arg
     said = run("audit", *arguments)
     assert "ptxas 12.1.105, the crt headers 12.3.52" in said
     assert "the headers of CUDA 12.2" in said
-    assert "'cuda-toolkit[nvcc]==12.2.*'" in said
+    assert "'cuda-toolkit[crt,nvcc,nvvm]==12.2.*'" in said
 
 
 def test_mixed_parts_explain_a_failure_of_ptxas_but_not_a_syntax_error(mixed_nvcc):
