@@ -11,11 +11,12 @@ from functools import partial
 from typing import Any
 
 from identity.audit.ranks.facts import of_this_process
+from identity.audit.ranks.fields import without_secrets
 from identity.audit.ranks.model import Fact, Rank
 from identity.audit.ranks.values import of_values
 from identity.errors import DisagreementError, InputError, warn
 from identity.graph.launches import LaunchSet
-from identity.records import digest, from_json, to_json
+from identity.records import digest, from_json, replace, to_json
 from identity.text import abridged, count, some
 
 _LINES_SHOWN = 20
@@ -93,7 +94,9 @@ def agree(
     if doubts := differing(everyone, advisory=True):
         title = "the ranks differ in variables that may change results:"
         warn("\n  ".join([title, *abridged(doubts, _LINES_SHOWN)]), once=doubts)
-    return mine.shared_digest
+    # Facts that agree can differ in `within`, so every rank takes the first one's for the digest.
+    facts = {name: everyone[0].facts.get(name, fact) for name, fact in mine.facts.items()}
+    return replace(mine, facts=facts).shared_digest
 
 
 def _refusal(ranks: Mapping[int, Rank]) -> str:
@@ -140,7 +143,8 @@ def disagreements(ranks: Iterable[tuple[int, Rank]]) -> Iterator[str]:
     for failed, reason in _failures(everyone):
         yield f"{failed}: no identity, because {reason}"
     described = {number for number, rank in everyone.items() if not rank.failure}
-    for name, groups in holders.items():
+    for key, groups in holders.items():
+        name = without_secrets(key)
         lacking = described.difference(*groups.values())
         if lacking and not any(fact.optional for fact in groups):
             groups[Fact("", "absent")] = sorted(lacking)
@@ -159,7 +163,7 @@ def _failures(ranks: Mapping[int, Rank]) -> list[tuple[str, str]]:
     failed = defaultdict(list)
     for number, rank in ranks.items():
         if rank.failure:
-            failed[rank.failure].append(number)
+            failed[without_secrets(rank.failure)].append(number)
     return [(_who(ranks, numbers), reason) for reason, numbers in failed.items()]
 
 

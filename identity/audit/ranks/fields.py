@@ -23,12 +23,17 @@ Leaves = list[tuple[str, Any]]
 
 _NOT_PLAIN = object()
 _DEEPEST_LIST = 8
-_SECRET_IN_URL = re.compile(r"://[^\s'\"]*[@?]")
+_SECRET_IN_URL = re.compile(r"://[^\s'\"]*[@?][^\s'\"]*")
 
 
 def flatten(name: str, value: Any) -> Leaves:
     """Raises InputError, which names the field that cannot be compared."""
     return Walk(lambda _: True).leaves(name, lambda: value)
+
+
+def without_secrets(text: str) -> str:
+    """A field's name holds the keys that lead to it, and a key may be a URL with a password."""
+    return _SECRET_IN_URL.sub("://(not shown)", text)
 
 
 class _FieldError(InputError):

@@ -8,12 +8,14 @@ import copyreg
 import dataclasses
 import datetime
 import decimal
+import functools
 import hashlib
 import inspect
 import pathlib
 import pkgutil
 import sys
 import types
+import typing
 import uuid
 from typing import Any, NamedTuple
 
@@ -60,8 +62,7 @@ def describe(value: Any) -> Description:
     if is_instance(value, "numpy", "ndarray") and kind.__name__ in ("ndarray", "memmap"):
         return _of_array(value)
     if is_instance(value, "torch.nn", "Module"):
-        settings = {k: v for k, v in vars(value).items() if k[0] != "_" and k != "training"}
-        return Description(name_of(kind), settings | dict(value.named_children()))
+        return _of_module(value)
     reduces = kind.__reduce_ex__, kind.__reduce__
     if all(map(_is_python, kind.__mro__[:-1])) and reduces == _DEFAULT_REDUCES:
         return _of_instance(value)
@@ -100,9 +101,27 @@ def _of_class(kind: type) -> dict[str, Any]:
     return {
         name: item
         for name, item in found.items()
-        if not (name.startswith("_") or type(item) in kind.__mro__)
-        and (isinstance(item, type) or not (callable(item) or hasattr(type(item), "__get__")))
+        if not (name.startswith("_") or type(item) in kind.__mro__) and _is_constant(item)
     }
+
+
+def _is_constant(item: Any) -> bool:
+    """Methods, properties and type aliases are not constants, but `activation = F.relu` is one."""
+    if isinstance(item, types.FunctionType):
+        return getattr(sys.modules.get(item.__module__), item.__qualname__, None) is item
+    if isinstance(item, type | functools.partial):
+        return True
+    is_alias = callable(item) and typing.get_origin(item)
+    return not (is_alias or hasattr(type(item), "__get__"))
+
+
+def _of_module(module: Any) -> Description:
+    """What every module has, such as its hooks, is PyTorch's bookkeeping and not a setting."""
+    usual = {*vars(sys.modules["torch.nn"].Module()), "_compiled_call_impl"}
+    settings = {name: item for name, item in vars(module).items() if name not in usual}
+    below = module.named_modules(remove_duplicate=False)  # named_children leaves repeats out.
+    children = {name: child for name, child in below if name and "." not in name}
+    return Description(name_of(type(module)), settings | children)
 
 
 def _of_instance(value: Any) -> Description:
@@ -130,6 +149,8 @@ def _of_reduced(value: Any) -> Description:
     except TypeError:
         raise InputError(f"a {kind.__name__} does not show its state") from None
     if isinstance(reduced, str):  # the name of a global, such as a built-in function
+        if "<" in reduced:  # functools.cache gives the name of whatever it wraps.
+            raise InputError(f"{reduced} is a lambda or a local function")
         return Description(f"{getattr(value, '__module__', kind.__module__)}.{reduced}", {})
     padded: list[Any] = [*reduced, None, None, None]
     maker, arguments, state, items, pairs = padded[:5]

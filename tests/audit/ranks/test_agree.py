@@ -73,7 +73,7 @@ def test_without_a_process_group_it_does_not_pass():
 
 
 JOB = """
-import argparse, ctypes, json, os, warnings, torch, torch.distributed as dist
+import argparse, ctypes, json, os, warnings, numpy, torch, torch.distributed as dist
 from identity.graph.launches import KernelLaunch, LaunchSet
 
 backend, rank, size, meeting = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4]
@@ -105,6 +105,7 @@ ask("own rank", {"config": config})
 ask("config", {"config": config}, ignore=["value config.local_rank"])
 said["children"] = len(children)
 ask("value", {"tiles": {(128, 64): 64 if odd else 32}})
+ask("numbers", {"stages": [{"steps": numpy.int64(8) if odd else 8}]})
 ask("launches", launches=launches(1 + odd))
 ask("failure", {"x": object() if odd else 1})
 if size > 1:
@@ -163,7 +164,7 @@ def test_four_gloo_ranks_agree_by_digest_or_all_raise_the_same_error(tmp_path, m
     groups = [rank.pop("group", None) for rank in ranks]
     said, last = ranks[0], f"rank 3 ({socket.gethostname()})"
     assert ranks == [said] * 4
-    assert len(said["same"]) == len(said["ignored"]) == 64, said
+    assert len(said["same"]) == len(said["ignored"]) == len(said["numbers"]) == 64, said
     assert said["bytes sent"] == [32]
     assert f"{last}: value tiles[(128, 64)] 64, 3 others: 32" in said["value"]
     assert f"{last}: launches step gemm 1 launch (" in said["launches"]

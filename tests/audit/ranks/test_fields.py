@@ -82,7 +82,15 @@ def test_a_difference_names_its_field_and_ignore_reaches_it(make):
     assert differences(usual, odd, ["*.stages"]) == []
 
 
+class Scaled(torch.nn.Module):
+    def __init__(self, factor):
+        super().__init__()
+        self._factor = factor
+
+
 def distinct_values():
+    relu, functional = torch.nn.ReLU(), torch.nn.functional
+    callables = (torch.relu, torch.tanh, functional.relu, functional.silu, Scaled(1), Scaled(2))
     return [
         *(None, 1, 1.0, True, "1", b"1", bytearray(b"1"), 1j, 0.0, -0.0, float("nan"), 0.1),
         *(np.float32(0.1), np.longdouble(1), np.datetime64(1, "s"), np.timedelta64(1, "s")),
@@ -98,6 +106,9 @@ def distinct_values():
         *(re.compile("a" * 300), re.compile("a" * 301), len, max, np.add, torch.relu, rank),
         *(functools.partial(max, 1), functools.partial(max, 2), torch.optim.SGD, torch.optim.Adam),
         *(torch.nn.ReLU(), torch.nn.GELU(), torch.nn.Dropout(0.1), torch.nn.Dropout(0.2)),
+        *(Scaled(1), Scaled(2), torch.nn.Sequential(relu), torch.nn.Sequential(relu, relu)),
+        *(constants(act=item) for item in callables),
+        *(constants(act=functools.partial(max, n)) for n in (1, 2)),
         *(Data(torch.ones(1), 0), Data(torch.zeros(1), 0)),
     ]
 
@@ -175,6 +186,7 @@ def cycle():
         (object, " cannot be compared: this object has no attributes to compare"),
         (threading.Lock, " cannot be compared: a lock does not show its state"),
         (lambda: lambda: 1, " cannot be compared: .*<lambda> is a lambda or a local function"),
+        (lambda: functools.cache(lambda: 1), " cannot be compared: .* is a lambda or a local"),
         (lambda: {torch.ones(1)}, " cannot be compared: a Tensor cannot be a key or a member"),
         (Unset, " cannot be compared: reading it raised ZeroDivisionError: division by zero"),
         (cycle, r".stages\[0\] cannot be compared: it leads back to value c.seed$"),
@@ -198,6 +210,14 @@ def test_a_secret_is_compared_and_not_shown():
     ]
     assert "hunter" not in "".join(secrets)
     assert number == "value c.pad_token_id 2, 1 other: 1"
+
+
+def test_a_secret_in_a_key_is_compared_and_not_shown():
+    usual, odd = ({f"https://data/a?sig=hunter{n}": 0.5} for n in (1, 2))
+    lines = differences(usual, odd)
+    failed = Rank({}, "value c['s3://me:hunter@data'] cannot be compared", "node")
+    assert len(lines) == 2
+    assert "hunter" not in "".join([*lines, *disagreements([(0, failed)])])
 
 
 def test_pydantics_extra_fields_count_and_how_a_field_was_set_does_not():
