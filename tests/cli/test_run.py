@@ -325,3 +325,16 @@ def test_a_script_may_have_a_module_of_our_own_name():
     write({"app/identity.py": "OWNER = 'script'", "app/job.py": "import identity as i; i.OWNER"})
     assert python(*RUN, "-o", "r.json", "app/job.py") == (0, "", "")
     assert not audit.read("r.json").has_errors
+
+
+LAUNCHER = """
+import subprocess, sys
+subprocess.run([sys.executable, "app/job.py", "--multiprocessing-distributed"])
+"""
+
+
+def test_a_child_goes_by_its_own_folder_whatever_its_arguments():
+    write({"launch.py": LAUNCHER, "cuda.py": "", "app/platform.py": "OWNER = 1"})
+    write({"app/job.py": "import platform; print(platform.OWNER)"})
+    printed = python(*RUN, "-o", "r.json", "launch.py", PYTHONPATH=str(REPO))
+    assert printed == (0, "1\n", "")

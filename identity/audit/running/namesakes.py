@@ -24,7 +24,7 @@ _INHERITED = "_IDENTITY_RUN_FOLDER"
 
 def keep_apart(loaded_by_python: Collection[str]) -> None:
     """Call this last before the script. It changes nothing unless there is such a module."""
-    is_spawned = any("multiprocessing" in word for word in sys.orig_argv[1:])
+    is_spawned = sys.argv[:1] == ["-c"] and "from multiprocessing" in " ".join(sys.orig_argv)
     if not (folder := (is_spawned and os.environ.get(_INHERITED)) or _folder_of_script()):
         return
     ours = {name.partition(".")[0] for name in sys.modules}.union(_IMPORTED_LATER)
@@ -45,8 +45,9 @@ def _folder_of_script() -> str | None:
     """The folder that Python is about to put first on the path."""
     script = "".join(sys.argv[:1])
     if script in ("", "-", "-c", "-m"):
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # The working directory may have been removed.
             return None if sys.flags.safe_path else os.getcwd()
+        return None
     if os.path.isdir(script):
         return os.path.abspath(script)
     return None if sys.flags.safe_path else os.path.dirname(os.path.realpath(script))
