@@ -46,6 +46,10 @@ class File(NamedTuple):
     temporary: bool
     status: os.stat_result
 
+    @property
+    def is_artifact(self) -> bool:
+        return self.type is EntryType.ARTIFACT and not self.temporary
+
 
 def files(directory: PrivateDirectory) -> list[File]:
     """Everything that the store wrote, except its counters, least recently used first."""

@@ -4,7 +4,7 @@ import time
 from typing import NamedTuple
 
 from identity.cache.local.directory import PrivateDirectory
-from identity.cache.local.entries import EntryType, File, files
+from identity.cache.local.entries import File, files
 
 # No write takes this long, so its writer is dead.
 _ABANDONED_AFTER = 3600
@@ -33,7 +33,7 @@ def sweep(directory: PrivateDirectory, above: int | None, down_to: int) -> Remov
 def remove(directory: PrivateDirectory, doomed: list[File], everything: list[File]) -> Removal:
     for file in doomed:
         directory.remove(file.name)
-    entries = sum(file.type is EntryType.ARTIFACT and not file.temporary for file in doomed)
+    entries = sum(file.is_artifact for file in doomed)
     return Removal(entries, len(doomed), _size(doomed), _size(everything) - _size(doomed))
 
 

@@ -10,7 +10,6 @@ from identity.cache import envelope
 from identity.cache.artifact import from_entry
 from identity.cache.envelope import Damaged
 from identity.cache.local import counters, entries, eviction, lookup
-from identity.cache.local.entries import EntryType
 from identity.cache.local.store import Store
 from identity.errors import StoreError
 from identity.records import record
@@ -54,7 +53,7 @@ def stats(store: Store) -> Stats:
         files = entries.files(store.require())
     return Stats(
         path=store.require().path,
-        entries=sum(file.type is EntryType.ARTIFACT and not file.temporary for file in files),
+        entries=sum(file.is_artifact for file in files),
         bytes=sum(file.status.st_size for file in files),
         cap=counters.size_cap(),
         hits={o.value: totals[f"hits.{o}"] for o in Origin if o is not Origin.COMPILED},
@@ -86,9 +85,7 @@ def listing(store: Store) -> list[Listing]:
             last_used=datetime.fromtimestamp(int(file.status.st_mtime), UTC).isoformat(),
         )
         for file in reversed(files)
-        if file.type is EntryType.ARTIFACT
-        and not file.temporary
-        and (artifact := lookup.stored(store, file.key))
+        if file.is_artifact and (artifact := lookup.stored(store, file.key))
     ]
 
 
@@ -101,7 +98,7 @@ def check(store: Store, *, repair: bool = False) -> Integrity:
     for file in files:
         try:
             entry = envelope.unseal(directory.read(file.name), file.key)
-            if file.type is EntryType.ARTIFACT:
+            if file.is_artifact:
                 from_entry(entry, Origin.DISK)
         except FileNotFoundError:  # The entry was evicted meanwhile.
             pass

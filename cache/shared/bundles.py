@@ -9,11 +9,10 @@ from pathlib import Path
 from identity.cache.artifact import Artifact
 from identity.cache.envelope import Damaged
 from identity.cache.local import counters, entries, lookup
-from identity.cache.local.entries import EntryType
 from identity.cache.local.store import Store
 from identity.cache.shared import container, imported, trust
 from identity.cache.shared.container import Purpose, Table
-from identity.errors import InputError, StoreError
+from identity.errors import InputError, StoreError, warn
 from identity.records import record
 
 
@@ -35,17 +34,20 @@ def export(
     if not (key := trust.signing_key(key_path)):
         raise InputError(f"a bundle is signed; pass --key or set {trust.SIGNING_KEY} (see keygen)")
     _refuse_to_replace_other_files(path)
+    asked = [*(f"--name {name}" for name in names), *(f"--arch {arch}" for arch in architectures)]
+    matched: set[str] = set()
 
     def chosen() -> Iterator[Artifact]:
         # The oldest comes first, so that the newest is also imported last.
         for file in entries.files(store.require()):
-            if (
-                file.type is EntryType.ARTIFACT
-                and not file.temporary
-                and (artifact := lookup.stored(store, file.key))
-                and any(fnmatchcase(artifact.name, name) for name in names or "*")
-                and (not architectures or _runs_on(artifact, architectures))
-            ):
+            if not (artifact := file.is_artifact and lookup.stored(store, file.key)):
+                continue
+            by_name = [f"--name {name}" for name in names if fnmatchcase(artifact.name, name)]
+            targets = (artifact.arch or "").split(",")  # A fatbin or an object may have several.
+            by_arch = [f"--arch {arch}" for arch in architectures if arch in targets]
+            is_host_code = artifact.described is not None and artifact.arch is None
+            if (by_name or not names) and (by_arch or is_host_code or not architectures):
+                matched.update(by_name, by_arch)
                 yield artifact
 
     temporary = path.with_name(f".{os.urandom(8).hex()}.tmp")
@@ -61,12 +63,10 @@ def export(
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
+    if unmatched := ", ".join(option for option in asked if option not in matched):
+        hint = "`identity cache list` shows what the cache holds"
+        warn(f"the bundle has no entry for {unmatched}; {hint}")
     return _summary(table)
-
-
-def _runs_on(artifact: Artifact, architectures: Sequence[str]) -> bool:
-    is_host_code = artifact.described is not None and artifact.arch is None
-    return is_host_code or artifact.arch in architectures
 
 
 def import_(store: Store, path: Path, key_paths: Sequence[str] = ()) -> Summary:

@@ -8,7 +8,6 @@ from identity import InputError
 from identity.cache import get_or_build
 from identity.cache.local import maintenance, store
 from identity.cache.shared import bundles
-from tests.cache.fleet import Fleet
 from tests.support import forget
 
 OUTPUTS = {"k.o": b"object", "k.d": b"k.o: k.cu", "empty": b""}
@@ -23,13 +22,6 @@ def served(origin):
     assert (artifact.origin, artifact.data) == (origin, b"object")
     assert list(artifact.outputs.items()) == list(OUTPUTS.items())
     return artifact
-
-
-@pytest.fixture
-def fleet(workdir, monkeypatch):
-    fleet = Fleet(workdir, monkeypatch)
-    fleet.new_machine(signs="ci")
-    return fleet
 
 
 def test_outputs_come_back_in_order_from_memory_and_from_disk():

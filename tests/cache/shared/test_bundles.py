@@ -4,28 +4,21 @@ import os
 import shutil
 from pathlib import Path
 
+import attrs
 import pytest
 
 import identity
-from identity import CacheMissError, signing, toolchain
+from identity import CacheMissError, IdentityWarning, signing, toolchain
 from identity.cache import get_or_build
-from identity.cache.local import maintenance, store
+from identity.cache.local import lookup, maintenance, store
 from identity.cache.shared import bundles, container
 from identity.cuda import device
 from identity.errors import InputError, StoreError, ToolchainError
 from tests.audit.support import run
-from tests.cache.fleet import Fleet
 from tests.support import KERNEL, build, finish, let_files_settle, start, value, write
 
 BUNDLE = Path("kernels.bundle")
 HALF = '#include <cuda_fp16.h>\n#include "v.h"'
-
-
-@pytest.fixture
-def fleet(workdir, monkeypatch):
-    fleet = Fleet(workdir, monkeypatch)
-    fleet.new_machine(signs="ci")
-    return fleet
 
 
 @pytest.fixture
@@ -72,6 +65,25 @@ def test_an_export_can_be_narrowed(fleet):
     bundles.import_(store.current(), BUNDLE)
     assert names() == ["gemv.cu"]
     assert not list(Path().glob(".*.tmp"))
+
+
+def test_an_export_warns_of_a_name_or_a_target_that_matched_nothing(fleet):
+    for name, arch in (("gemm.cu", "sm_80"), ("sum.cu", "sm_90")):
+        build(name=name, arch=arch)
+    narrowed = {"names": ["gem*", "conv*"], "architectures": ["sm_80", "sm_90"]}
+    with pytest.warns(IdentityWarning) as caught:
+        assert bundles.export(store.current(), BUNDLE, **narrowed).entries == 1
+    assert [str(warning.message) for warning in caught] == [
+        "the bundle has no entry for --name conv*, --arch sm_90; `identity cache list` shows "
+        "what the cache holds"
+    ]
+
+
+@pytest.mark.parametrize("arch", ["sm_80,sm_90", "sm_90"])
+def test_a_build_for_several_targets_is_exported_for_any_of_them(fleet, arch):
+    several = attrs.evolve(build(), inputs=None, described={"arch": "sm_80,sm_90"})
+    lookup.save(store.current(), several)
+    assert run("cache", "export", BUNDLE, "--arch", arch).startswith("Exported 1 entry")
 
 
 def test_an_export_replaces_nothing_but_a_bundle(fleet):

@@ -11,7 +11,7 @@ from identity import CacheMissError, IdentityWarning
 from identity.cache import get_or_build
 from identity.cache.local import maintenance, store
 from identity.cache.shared import remote, transport
-from tests.cache.fleet import Fleet, files_in, server
+from tests.cache.fleet import files_in, server
 from tests.support import build, finish, forget, start, value, write
 
 pytest.importorskip("s3fs")
@@ -20,10 +20,8 @@ HEADED = {"prelude": '#include "v.h"'}
 
 
 @pytest.fixture
-def fleet(workdir, monkeypatch):
+def fleet(fleet, workdir, monkeypatch):
     monkeypatch.setenv("IDENTITY_REMOTE", str(workdir / "shared"))
-    fleet = Fleet(workdir, monkeypatch)
-    fleet.new_machine(signs="ci")
     return fleet
 
 
