@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from itertools import accumulate
-from pathlib import Path
 from typing import NamedTuple
 
 from identity import settings, signing
@@ -75,20 +74,16 @@ def take(most_listed: int = MOST_LISTED, most_read: int = MOST_READ) -> Inventor
         found = Inventory(key_problem=str(error))
     try:
         url = settings.text("IDENTITY_REMOTE") or ""
-        transport = Transport(url)
-        # The bucket or folder may hold other things too, which would fill the listing.
-        below, deadline = Transport(f"{url.rstrip('/')}/{remote.FOLDER}"), _deadline()
+        transport, deadline = Transport(url), _deadline()
     except InputError as error:
         return found._replace(setting_problem=str(error))
     found = found._replace(url=url)
     try:
-        listing = below.list_all(most_listed, deadline)
+        # The bucket or folder may hold other things too, which would fill the listing.
+        listing = transport.list_all(remote.FOLDER, most_listed, deadline)
     except Unreachable as error:
-        if (folder := _folder(url)) and str(error) == os.strerror(errno.ENOENT):
-            if folder.is_dir():  # Nothing has been pushed yet.
-                return found
-            if found.signer:
-                return found._replace(is_new=True)
+        if found.signer and transport.folder and str(error) == os.strerror(errno.ENOENT):
+            return found._replace(is_new=True)
         return found._replace(read_problem=str(error))
     entries = [entry for each in listing.objects if (entry := _as_listed(each, trusted))]
     found = found._replace(entries=entries, more=listing.more)
@@ -98,13 +93,14 @@ def take(most_listed: int = MOST_LISTED, most_read: int = MOST_READ) -> Inventor
 def write_problem(found: Inventory) -> str | None:
     """Why a signer could not push to a remote that it can read; None if it could."""
     assert found.url is not None
-    if found.is_new and (folder := _folder(found.url)):
+    transport = Transport(found.url)
+    if found.is_new and (folder := transport.folder):
         # A trial would create the folder, and so hide from readers that it is not mounted.
         parent = next(filter(os.path.exists, folder.parents))
         return None if os.access(parent, os.W_OK | os.X_OK) else f"{parent} is not writable"
     # Clients list only the subjects' folders, so none sees this object. Its name is always the
     # same, so a signer who may not delete leaves one behind, and not one for each audit.
-    transport, path = Transport(found.url), f"{remote.FOLDER}/write-test.{found.signer}"
+    path = f"{remote.FOLDER}/write-test.{found.signer}"
     try:
         transport.put(path, b"`identity audit` wrote this. It may be deleted.\n", _deadline())
     except Unreachable as error:
@@ -118,13 +114,8 @@ def _deadline() -> float:
     return time.monotonic() + remote.timeout()
 
 
-def _folder(url: str) -> Path | None:
-    path = Path(url.removeprefix("file://"))
-    return path if path.is_absolute() else None
-
-
 def _as_listed(found: Object, trusted: Trusted) -> Entry | None:
-    if not (name := Name.parse(f"{remote.FOLDER}/{found.name}")):
+    if not (name := Name.parse(found.name)):
         return None
     pushed = datetime.fromtimestamp(int(found.modified), UTC).isoformat()
     # If the keys could not be read, nothing is known of who is trusted.

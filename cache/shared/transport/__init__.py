@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from pathlib import Path
 from typing import TypeVar
 
 from identity.cache.shared.transport.faults import explain
@@ -12,7 +13,7 @@ from identity.cache.shared.transport.folder import Folder
 from identity.cache.shared.transport.storage import Listing, Object, Storage, Unreachable, time_left
 from identity.errors import InputError
 
-__all__ = ["Listing", "Object", "Transport", "Unreachable"]
+__all__ = ["Object", "Transport", "Unreachable"]
 
 T = TypeVar("T")
 
@@ -34,9 +35,10 @@ class Transport:
                 "IDENTITY_REMOTE should be s3://bucket/prefix, gs://bucket/prefix or an absolute "
                 "path, with no credentials, query or chain (::) in it"
             )
+        self.folder = Path(match["path"]) if match["path"] else None  # None for a bucket
         self._storage: Storage
-        if match["path"]:
-            self._storage = Folder(match["path"])
+        if self.folder:
+            self._storage = Folder(self.folder)
         else:
             self._storage = _bucket(match["protocol"], match["bucket"], match["root"] or "")
 
@@ -48,7 +50,7 @@ class Transport:
             try:
                 return self._storage.list(prefix, MAX_OBJECTS_OF_FOLDER, deadline)
             except FileNotFoundError:
-                if may_be_new and isinstance(self._storage, Folder):
+                if may_be_new and self.folder:
                     return Listing([], more=False)
                 raise
 
@@ -56,9 +58,10 @@ class Transport:
         named = (found._replace(name=found.name.removeprefix(prefix)) for found in below)
         return [found for found in named if "/" not in found.name]
 
-    def list_all(self, most: int, deadline: float) -> Listing:
-        """At most `most` of the objects below the root, newest first, named as `get` takes them."""
-        return _newest_first(_call(lambda: self._storage.list("", most, deadline), deadline))
+    def list_all(self, folder: str, most: int, deadline: float) -> Listing:
+        """At most `most` of the objects below a folder, newest first, named as `get` takes them."""
+        listed = _call(lambda: self._storage.list(f"{folder}/", most, deadline), deadline)
+        return _newest_first(listed)
 
     def get(self, name: str, most: int, deadline: float) -> bytes | None:
         """The first `most` bytes; None if it has just expired."""

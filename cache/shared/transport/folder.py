@@ -10,8 +10,8 @@ from identity.cache.shared.transport.storage import Listing, Object, time_left
 
 
 class Folder:
-    def __init__(self, root: str) -> None:
-        self._root = Path(root)
+    def __init__(self, root: Path) -> None:
+        self._root = root
 
     def list(self, prefix: str, most: int, deadline: float) -> Listing:
         found = [*islice(self._walk(prefix, deadline), most + 1)]
@@ -24,7 +24,7 @@ class Folder:
         with contextlib.suppress(FileNotFoundError), os.scandir(self._root / prefix) as entries:
             for entry in entries:
                 time_left(deadline)
-                # The root of a volume holds the file system's own folders, which few may read.
+                # A file system keeps folders of its own, such as .snapshot, which few may read.
                 if entry.name.startswith((".", "lost+found")):
                     continue
                 if entry.is_dir():

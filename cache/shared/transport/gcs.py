@@ -54,8 +54,8 @@ class GCS:
         }
         page = json.loads(await self._call("GET", self._objects, query))
         objects = [
-            Object(item["name"], int(item["size"]), _seconds(item["updated"]))
-            for item in page.get("items") or ()
+            Object(o["name"], int(o["size"]), datetime.fromisoformat(o["updated"]).timestamp())
+            for o in page.get("items") or ()
         ]
         token = page.get("nextPageToken")
         return Page(objects, bool(token), token)
@@ -103,7 +103,3 @@ class GCS:
                 if most:
                     return await read_at_most(response.content.read, most)
                 return await read_answer(response.content.read, response.status)
-
-
-def _seconds(time: str) -> float:
-    return datetime.fromisoformat(time).timestamp()

@@ -25,7 +25,7 @@ class Storage(Protocol):
     """Names are relative to the remote's root. No call starts anything after its deadline."""
 
     def list(self, prefix: str, most: int, deadline: float) -> Listing:
-        """At most `most` of the objects below `prefix`, which is empty or ends with a slash.
+        """At most `most` of the objects below `prefix`, which ends with a slash.
 
         Raises FileNotFoundError if the root is a folder that does not exist.
         """

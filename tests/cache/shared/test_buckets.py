@@ -154,7 +154,7 @@ def test_a_listing_ends_at_its_limit_of_objects(bucket, monkeypatch):
     bucket.objects = {f"root/f/{n}": (b"1", n) for n in range(9)}
     bucket.page_sizes = [2] * 5
     assert len(CALLS["LIST"](bucket.remote, soon())) == 3
-    assert bucket.remote.list_all(2, soon()) == ([("f/1", 1, 1), ("f/0", 1, 0)], True)
+    assert bucket.remote.list_all("f", 2, soon()) == ([("f/1", 1, 1), ("f/0", 1, 0)], True)
     assert len(bucket.requests) == 2 + 1
 
 
@@ -166,7 +166,7 @@ def test_a_listing_without_an_end_is_given_up(bucket):
 
     bucket.requests.clear()
     bucket.answer = lambda request: request.page(["root/f/x"], "the-same")
-    assert bucket.remote.list_all(9, soon()) == ([("f/x", 4, 1)], True)
+    assert bucket.remote.list_all("f", 9, soon()) == ([("f/x", 4, 1)], True)
     assert len(bucket.requests) == 2
 
 

@@ -38,11 +38,11 @@ def test_what_is_put_is_listed_read_and_removed(remote):
 
     assert [found[:2] for found in remote.list("v1/a", soon(), may_be_new=False)] == [("x", 5)]
     assert remote.list("v1/none", soon(), may_be_new=False) == []
-    listed, more = remote.list_all(4, soon())
-    sizes = {name: len(data) for name, data in objects.items()}
+    listed, more = remote.list_all("v1", 3, soon())
+    sizes = {name: len(data) for name, data in objects.items() if name != "probe"}
     assert ({found.name: found.size for found in listed}, more) == (sizes, False)
-    listed, more = remote.list_all(3, soon())
-    assert (len(listed), more) == (3, True)
+    listed, more = remote.list_all("v1", 2, soon())
+    assert (len(listed), more) == (2, True)
 
     assert {name: remote.get(name, 99, soon()) for name in objects} == objects
     assert remote.get("v1/a/x", 3, soon()) == b"123"
@@ -54,8 +54,9 @@ def test_what_is_put_is_listed_read_and_removed(remote):
 def test_a_folder_is_listed_newest_first_without_the_file_systems_own(workdir):
     remote = Transport(str(workdir / "shared"))
     with pytest.raises(Unreachable, match="No such file"):
-        remote.list_all(5, soon())
-    for name, when in {"v1/a": 2, "v1/b": 3, "v1/c": 1, "lost+found/d": 4, ".zfs/e": 5}.items():
-        remote.put(name, b"1", soon())
-        os.utime(workdir / "shared" / name, (when, when))
-    assert remote.list_all(5, soon()).objects == [("v1/b", 1, 3), ("v1/a", 1, 2), ("v1/c", 1, 1)]
+        remote.list_all("v1", 5, soon())
+    for name, when in {"a": 2, "b": 3, "c": 1, "lost+found/d": 4, ".zfs/e": 5}.items():
+        remote.put(f"v1/{name}", b"1", soon())
+        os.utime(workdir / "shared/v1" / name, (when, when))
+    listed = remote.list_all("v1", 5, soon())
+    assert listed.objects == [("v1/b", 1, 3), ("v1/a", 1, 2), ("v1/c", 1, 1)]
