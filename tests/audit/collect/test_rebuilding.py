@@ -72,6 +72,16 @@ def test_below_the_base_folder_line_information_is_reproduced(workdir, monkeypat
     assert report["sources"][0]["reproduced"]
 
 
+@pytest.mark.slow
+def test_an_include_folder_outside_the_base_folder_is_moved_too(workdir, monkeypatch):
+    header = "__device__ int far(int x) { return x * x; }\n#define V far(threadIdx.x)"
+    write({"base/k.cu": "#include <far.h>" + KERNEL, "outside/far.h": header})
+    monkeypatch.chdir("base")
+    monkeypatch.setenv("IDENTITY_BASE_DIR", str(workdir / "base"))
+    _, variations = rebuild("k.cu", "-I", workdir / "outside", "--option=-lineinfo", status=1)
+    assert variations == ["directory"]
+
+
 def test_a_header_that_nvrtc_reads_and_the_analyser_overlooks_is_an_error(workdir, monkeypatch):
     if toolchain.select("nvrtc", FileHashes()).library.release < (13, 0):
         pytest.skip("this NVRTC does not list what it read")
