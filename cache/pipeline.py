@@ -72,7 +72,7 @@ def open_remote(store: Store) -> "tuple[Remote | None, Search | None]":
     with forks.delayed():
         import concurrent.futures.thread  # noqa: F401
         import logging  # noqa: F401
-    # This import is slow, as it brings in cryptography and fsspec.
+    # This import is slow, as it brings in cryptography.
     with forks.delayed():
         from identity.cache.shared import remote
 

@@ -8,9 +8,9 @@ import os
 import time
 from collections.abc import Callable
 
-from identity import settings
 from identity.cache.local import store as stores
 from identity.cache.local.entries import EntryType, slot
+from identity.cache.local.locks import usual_timeout
 from identity.cache.local.store import Store
 from identity.choices import Choice, Value
 from identity.runtime import registry
@@ -55,8 +55,7 @@ def tune_once(
 def _wait(name: str, may_communicate: bool) -> float:
     if name in _waited_in_vain:
         return 0
-    wait = settings.seconds("IDENTITY_LOCK_TIMEOUT", 600)
-    return min(wait, _SHORT_WAIT) if may_communicate else wait
+    return min(usual_timeout(), _SHORT_WAIT) if may_communicate else usual_timeout()
 
 
 def _winner(store: Store, place: str) -> Value | None:

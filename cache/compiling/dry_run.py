@@ -70,20 +70,20 @@ def explain_job(store: ReadOnlyStore, tools: Toolchain, job: Job) -> Explanation
             return _hit(search.artifact)
 
     if store.path is None:
-        nearest, reasons = Miss(None, ["IDENTITY_NO_CACHE is set, so no cache is asked"])
+        miss = Miss(None, ["IDENTITY_NO_CACHE is set, so no cache is asked"])
     elif store.problem:
-        nearest, reasons = Miss(None, [f"the store is refused: {store.problem}"])
+        miss = Miss(None, [f"the store is refused: {store.problem}"])
     else:
-        nearest, reasons = explain.of_store(store, request, job)
+        miss = explain.of_store(store, request, job)
     if search:
-        reasons = [*reasons, *_of_remote(search, compilation)]
+        miss = Miss(miss.nearest, [*miss.reasons, *_of_remote(search, compilation)])
     findings = building.foreseen(tools, job)
     setting = None
     if outcomes.fails_on_miss(store):
         setting = "IDENTITY_FAIL_ON_MISS"
     elif findings and settings.flag("IDENTITY_STRICT"):
         setting = "IDENTITY_STRICT"
-    return _miss(Miss(nearest, reasons), findings, setting)
+    return _miss(miss, findings, setting)
 
 
 def _of_remote(search: Search, compilation: Compilation) -> list[str]:

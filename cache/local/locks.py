@@ -12,11 +12,16 @@ import os
 import struct
 import time
 
+from identity import settings
 from identity.cache.local.directory import PrivateDirectory
 
 LOCK_FILE = "identity.lock"
 
 _descriptors: dict["Lock", int] = {}
+
+
+def usual_timeout() -> float:
+    return settings.seconds("IDENTITY_LOCK_TIMEOUT", 600)
 
 
 class Lock:

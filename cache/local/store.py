@@ -11,7 +11,7 @@ from identity.cache import envelope
 from identity.cache.envelope import Damaged, Entry
 from identity.cache.local.directory import PrivateDirectory
 from identity.cache.local.entries import EntryType, files, slot
-from identity.cache.local.locks import LOCK_FILE, Lock
+from identity.cache.local.locks import LOCK_FILE, Lock, usual_timeout
 from identity.cache.local.lru import MemoryCache
 from identity.errors import InputError, StoreError, warn
 from identity.files import FileHashes
@@ -110,9 +110,7 @@ class Store:
             self.counts["io-errors"] += 1
 
     def lock(self, key: str, timeout: float | None = None) -> Lock:
-        if timeout is None:
-            timeout = settings.seconds("IDENTITY_LOCK_TIMEOUT", 600)
-        return Lock(self.directory, key, timeout)
+        return Lock(self.directory, key, usual_timeout() if timeout is None else timeout)
 
     def recall(self, subject: object) -> Any:
         return self.get_value(EntryType.HASH, slot(EntryType.HASH, subject))

@@ -16,7 +16,7 @@ class Search(NamedTuple):
     untrusted: str | None = None  # why one with another signer's name was
     problem: str | None = None  # why the remote could not be searched, as a sentence
 
-    def reasons(self, compare: Compare | None = None) -> Iterator[str]:
+    def reasons(self, compare: Compare | None) -> Iterator[str]:
         """Why the remote served nothing."""
         if compare and self.unfit:
             nearest = min(map(compare, self.unfit), key=len)

@@ -106,7 +106,7 @@ def check(
             )
         )
     known = Ledger() if ledger is None else ledger_file.read(ledger)
-    if force:
+    if force:  # The ledger is read even so, to refuse a damaged one before anything runs.
         known = Ledger()
     on_cpu = _runs_on_cpu(wanted, plans, asked=on_cpu)
     if not on_cpu:

@@ -29,8 +29,8 @@ class HostArray:
     use: Use = Use.INPUT
 
     @classmethod
-    def zeros(cls, shape: Sequence[int], dtype: str, use: Use = Use.OUTPUT) -> "HostArray":
-        return cls(dtype, np.zeros(shape, "uint16" if dtype == "bfloat16" else dtype), use)
+    def zeros(cls, shape: Sequence[int], dtype: str) -> "HostArray":
+        return cls(dtype, np.zeros(shape, "uint16" if dtype == "bfloat16" else dtype), Use.OUTPUT)
 
     @classmethod
     def rounded(cls, values: ArrayLike, dtype: str, use: Use = Use.INPUT) -> "HostArray":

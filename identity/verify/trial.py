@@ -238,10 +238,10 @@ def identify(launches: LaunchSet) -> Subject:
 def changed(first: Arguments, second: Arguments) -> Arguments:
     """`first` with the arrays of `second`. A graph bakes in numbers and shapes, so those stay."""
 
-    def layout(arguments: Arguments) -> list[object]:
+    def forms(arguments: Arguments) -> list[object]:
         return [isinstance(a, HostArray) and (a.use, a.dtype, a.stored.shape) for a in arguments]
 
-    if layout(first) != layout(second):
+    if forms(first) != forms(second):
         raise InputError("the probes give arrays of other shapes or dtypes for another seed")
     mixed = tuple(b if isinstance(a, HostArray) else a for a, b in zip(first, second, strict=True))
     has_inputs = any(isinstance(a, HostArray) and a.use is not Use.OUTPUT for a in first)

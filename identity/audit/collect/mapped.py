@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from identity.audit.collect.packages import Owner, Packages
-from identity.audit.collect.process import Process
+from identity.audit.collect.process import Process, path_of_mapping
 from identity.audit.model import Library
 from identity.cuda import device_code
 from identity.files import FileHashes
@@ -141,9 +141,7 @@ def _read(process: Process, file: Mapped, hashes: FileHashes) -> tuple[str, str]
     for root in () if file.deleted else dict.fromkeys((process.root, "")):
         if sha256 := content_of(file._replace(path=root + file.path), hashes):
             return root + file.path, sha256
-    span = file.spans[0]
-    # This path leads even to a deleted file, but it needs privileges.
-    path = f"{process.proc}/map_files/{span.start:x}-{span.stop:x}"
+    path = path_of_mapping(process.proc, file)
     return path, hashes.sha256(path)
 
 

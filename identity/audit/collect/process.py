@@ -34,8 +34,7 @@ class Process(NamedTuple):
     root: str  # what leads from here to its "/"; empty if that is ours too
 
 
-def this(patterns: tuple[str, ...] | None = None) -> Process:
-    patterns = environment.site_patterns() if patterns is None else patterns
+def this(patterns: tuple[str, ...]) -> Process:
     mapped = [file for file in libraries.mapped() if file.is_code]
     return Process(
         pid=os.getpid(),
@@ -91,6 +90,11 @@ def root_of(pid: int) -> str:
     return root if os.path.isdir(root := f"/proc/{pid}/root") else ""
 
 
+def path_of_mapping(proc: str, file: Mapped) -> str:
+    """This path leads even to a deleted file, but it needs privileges."""
+    return f"{proc}/map_files/{file.spans[0].start:x}-{file.spans[0].stop:x}"
+
+
 def start_ticks(proc: str) -> int | None:
     """When a process started, which tells it from a later one of its number; None if it ended."""
     with contextlib.suppress(OSError):
@@ -111,9 +115,7 @@ def _variables(variables: Mapping[str, str], patterns: Sequence[str], root: str)
 
 def _with_device_code(mapped: Iterable[Mapped], proc: str, root: str) -> frozenset[str]:
     def holds(file: Mapped) -> bool:
-        span = file.spans[0]
-        # The last path leads even to a deleted file, but it needs privileges.
-        paths = [root + file.path, f"{proc}/map_files/{span.start:x}-{span.stop:x}"]
+        paths = [root + file.path, path_of_mapping(proc, file)]
         for path in paths[file.deleted :]:
             with contextlib.suppress(OSError):
                 return _is_in_file(path, stamp(os.stat(path)))

@@ -14,7 +14,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from identity.audit.collect.process import Process
+from identity.audit.collect.process import Process, path_of_mapping
 from identity.libraries import Mapped
 
 # The stub is about 70 KiB and a driver tens of MiB.
@@ -65,8 +65,7 @@ def _paths(process: Process, file: Mapped) -> Iterator[Path]:
     """The paths that still lead to a mapped file, though the process may have ended."""
     if not file.deleted:
         yield Path(process.root + file.path)
-    with contextlib.suppress(OSError):
-        if not file.deleted and os.stat(file.path).st_ino == file.inode:
-            yield Path(file.path)
-    # This path leads even to a deleted file, but it needs privileges.
-    yield Path(f"{process.proc}/map_files/{file.spans[0].start:x}-{file.spans[0].stop:x}")
+        with contextlib.suppress(OSError):
+            if os.stat(file.path).st_ino == file.inode:
+                yield Path(file.path)
+    yield Path(path_of_mapping(process.proc, file))

@@ -177,7 +177,7 @@ class _Recorder:
             is_main=self._pid == self._orders.pid,
             process=process.this(patterns),
             live=replace(live, graphs=(*graphs[:saved], *live.graphs)),
-            compilers=tuple(inside.compilers()),
+            compilers=inside.compilers(),
             versions=packages.imported(),
             directory=directory,
             settings=environment.pick(dict(os.environ), delivery.SETTINGS.__contains__),
