@@ -1,5 +1,7 @@
 """Counts, lists and users' text as messages give them."""
 
+import os
+import sys
 from collections.abc import Sequence
 
 
@@ -28,3 +30,17 @@ def printable(text: str) -> str:
 def one_line(text: str) -> str:
     """`text` on one line, so that a file's name cannot start a line of its own."""
     return printable(text).replace("\n", "\\n")
+
+
+def with_names_escaped(text: str) -> str:
+    """Text that has lines of its own, such as a compiler's log, with no line break in a name."""
+    for word in (*sys.argv, *os.environ.values()):
+        for name in word.split(os.sep):
+            if "\n" in name.strip():
+                text = text.replace(name, one_line(name))
+    return printable(text)
+
+
+def paragraph(text: str, indent: str = "  ") -> str:
+    """A message with its later lines indented, so that none can pass for another message."""
+    return with_names_escaped(text).replace("\n", "\n" + indent)

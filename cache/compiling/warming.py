@@ -58,4 +58,4 @@ def warm(builds: Sequence[dict[str, Any]], jobs: int | None = None) -> Iterator[
         for done in as_completed([pool.submit(one, build) for build in builds]):
             yield done.result()
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C must not wait for a compile.

@@ -154,7 +154,7 @@ def _with_contents(
     try:
         done = dict(zip(wanted, pool.map(examined, wanted), strict=True))
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(wait=False, cancel_futures=True)
     return found._replace(
         entries=[done.get(entry, entry) for entry in found.entries],
         builds=[builds[entry.path] for entry in wanted if entry.path in builds],

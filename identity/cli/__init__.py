@@ -5,18 +5,19 @@ Exit status: 0 fine, 1 a finding or a difference, 2 it could not do its job, 130
 
 import contextlib
 import io
+import os
 import sys
+import threading
 import warnings
 from collections.abc import Iterator
 from importlib import import_module
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
 from identity.cli.group import Group
-from identity.cli.terminal import paragraph
 from identity.errors import IdentityError
-from identity.text import one_line
+from identity.text import one_line, paragraph
 from identity.version import __version__
 
 INTERRUPTED = 130
@@ -109,4 +110,18 @@ def start(name: str | None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A file's name may have letters that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
-    main(prog_name=name)
+    try:
+        main(prog_name=name)
+    except SystemExit as end:
+        if end.code == INTERRUPTED and threading.active_count() > 1:
+            _leave_now()
+        raise
+
+
+def _leave_now() -> NoReturn:
+    """Python would wait for the threads that compile, which can take minutes."""
+    from identity.toolchain import programs, scratch
+
+    programs.kill_all()
+    scratch.remove_all()
+    os._exit(INTERRUPTED)

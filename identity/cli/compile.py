@@ -9,9 +9,10 @@ import click
 from identity import cache
 from identity.cli import flags
 from identity.cli.outputs import check_outputs
-from identity.cli.terminal import print_json, say, size, with_names_escaped
+from identity.cli.terminal import print_json, say, size
 from identity.errors import InputError
 from identity.headers.manifest import locate
+from identity.text import with_names_escaped
 
 
 @click.command("compile")

@@ -18,27 +18,28 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON d
 def listed(*names: str, are_paths: bool = False, **attributes: Any) -> Callable[[Command], Command]:
     """An option that takes a list. Its values may be given one by one, or joined by commas."""
 
-    def split(_: click.Context, option: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...]:
-        values: list[str] = []
-        for text in given:
-            # A file's name may hold a comma.
-            if are_paths and ("," not in text or os.path.exists(os.path.expanduser(text))):
-                values.append(text)
-            else:
-                values += filter(None, map(str.strip, text.split(",")))
-        if option.required and not values:
-            raise click.MissingParameter()
-        return tuple(dict.fromkeys(values))
+    def parts(text: str) -> list[str]:
+        # A file's name may hold a comma.
+        if are_paths and ("," not in text or os.path.exists(os.path.expanduser(text))):
+            return [text]
+        # An empty value is kept, so that the command refuses it.
+        return [*filter(None, map(str.strip, text.split(",")))] or [text]
 
-    return click.option(*names, multiple=True, callback=split, **attributes)
+    return _list_option(names, parts, attributes)
 
 
 def targets(help: str) -> Callable[[Command], Command]:
-    return listed("--arch", "arch", type=_spaces_as_commas, metavar="ARCH,...", help=help)
+    attributes = {"metavar": "ARCH,...", "help": help}
+    return _list_option(("--arch", "arch"), lambda text: text.replace(",", " ").split(), attributes)
 
 
-def _spaces_as_commas(text: str) -> str:
-    return ",".join(text.split())
+def _list_option(
+    names: tuple[str, ...], parts: Callable[[str], list[str]], attributes: Mapping[str, Any]
+) -> Callable[[Command], Command]:
+    def split(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(part for text in given for part in parts(text)))
+
+    return click.option(*names, multiple=True, callback=split, **attributes)
 
 
 _BUILD = (

@@ -8,9 +8,9 @@ import click
 
 from identity.cache.local import store as stores
 from identity.cli import flags
-from identity.cli.terminal import amount, paragraph, print_json, say
+from identity.cli.terminal import amount, print_json, say
 from identity.errors import InputError
-from identity.text import one_line
+from identity.text import one_line, paragraph
 
 if TYPE_CHECKING:
     from identity.cache.compiling.warming import Warmed

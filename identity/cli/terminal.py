@@ -1,15 +1,13 @@
 """Printing. Whatever comes from users' files stays text: no markup, no control sequences."""
 
 import json
-import os
-import sys
 import textwrap
 from collections.abc import Iterable, Sequence
 
 import click
 
 from identity.records import to_json
-from identity.text import one_line, printable
+from identity.text import one_line, with_names_escaped
 
 
 def say(text: str = "", *, err: bool = False) -> None:
@@ -20,20 +18,6 @@ def say(text: str = "", *, err: bool = False) -> None:
 def say_wrapped(prose: str) -> None:
     for line in with_names_escaped(prose).splitlines():
         click.echo(textwrap.fill(line, 100, subsequent_indent="  ", break_long_words=False))
-
-
-def with_names_escaped(text: str) -> str:
-    """Text that has lines of its own, such as a compiler's log, with no line break in a name."""
-    for word in (*sys.argv, *os.environ.values()):
-        for name in word.split(os.sep):
-            if "\n" in name.strip():
-                text = text.replace(name, one_line(name))
-    return printable(text)
-
-
-def paragraph(text: str, indent: str = "  ") -> str:
-    """A message with its later lines indented, so that none can pass for another message."""
-    return with_names_escaped(text).replace("\n", "\n" + indent)
 
 
 def print_json(value: object) -> None:

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
-from identity.text import printable
+from identity.text import paragraph
 
 # A shell gives these statuses for a program that it cannot run, and for one that it cannot find.
 NOT_RUN, NOT_FOUND = 126, 127
@@ -33,7 +33,7 @@ def prepare() -> None:
 
 def say(message: str) -> None:
     with contextlib.suppress(OSError):
-        os.write(2, f"identity: {printable(message)}\n".encode(errors="replace"))
+        os.write(2, f"identity: {paragraph(message)}\n".encode(errors="replace"))
 
 
 def environment() -> dict[str, str]:

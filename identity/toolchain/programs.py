@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 _NOT_RUN = range(126, 255)
 _SECONDS_TO_END = 2
 
+_running: set[int] = set()  # process ids
+
 
 def find(
     tool: str, override: str, package: str, choose: discovery.Choose = discovery.first_found
@@ -133,6 +135,7 @@ def run(
         raise failure(command, f"cannot be started: {error.strerror}", "") from error
     with process:
         try:
+            _running.add(process.pid)
             output = os.fsdecode(process.communicate(timeout=timeout)[0])
         except BaseException as error:
             with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
@@ -145,9 +148,20 @@ def run(
                 raise
             what = confinement.stopped_after(error.timeout)
             raise failure(command, what, os.fsdecode(error.output or b"")) from None
+        finally:
+            _running.discard(process.pid)
     if process.returncode < 0:
         raise failure(command, f"crashed: {signal.strsignal(-process.returncode)}", output)
     return process.returncode, output
+
+
+def kill_all() -> None:
+    """End the programs that other threads wait for. A terminal's Ctrl-C does not reach them."""
+    import signal
+
+    for group in list(_running):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(group, signal.SIGKILL)
 
 
 def output_of(command: Sequence[str], variables: Mapping[str, str], directory: str = "") -> str:

@@ -3,8 +3,10 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import click
@@ -14,9 +16,15 @@ from click.testing import CliRunner
 from identity import signing
 from identity.cli import main
 from tests.release.test_flags import walk
-from tests.support import KERNEL, REPO, write
+from tests.support import KERNEL, REPO, start, write
 
 ASCII = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+ENDLESS = """
+template <int N> __device__ __forceinline__ float f(float x) {
+    if constexpr (N) return f<N - 1>(sinf(x)) + f<N - 1>(cosf(x)); else return x;
+}
+__global__ void k(float* x) { *x = f<16>(*x); }
+"""
 TWO_WAYS = [("--arch", "sm_80", "--arch", "sm_90"), ("--arch", "sm_80, sm_90,sm_80")]
 
 
@@ -78,7 +86,6 @@ def test_any_of_several_keys_may_have_signed_and_a_files_name_may_hold_a_comma()
         assert "is signed by old.pub" in run("verify", "r.json", "--key", *keys)
     refusal = run("verify", "r.json", "--key", "new.pub", "--key", "a,b.pub", status=1)
     assert re.search(r"not signed by the key \w{12} or \w{12},", refusal)
-    assert "Missing option '--key'" in run("verify", "r.json", "--key", ",", status=2)
 
 
 def test_a_comma_in_a_macro_is_part_of_its_value():
@@ -136,6 +143,25 @@ def test_ctrl_c_exits_with_130(monkeypatch):
 
     monkeypatch.setattr(signing, "generate", interrupt)
     assert run("keygen", status=130).strip() == "Interrupted."
+
+
+@pytest.mark.parametrize("command", ["cache warm", "audit"])
+def test_ctrl_c_does_not_wait_for_the_compiles_of_other_threads(command, store_dir):
+    write({"k.cu": ENDLESS, "pyproject.toml": '[[tool.identity.kernels]]\nsource = "k.cu"'})
+    # A job that a shell starts in the background inherits SIGINT as ignored.
+    code = """
+        import signal, identity.__main__
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        identity.__main__.main()
+    """
+    process = start(code, *command.split(), "--arch", "sm_90")
+    try:
+        while process.poll() is None and not any(store_dir.glob("*.lock")):
+            time.sleep(0.05)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 130
+    finally:
+        process.kill()
 
 
 def test_the_help_lists_every_command_under_a_task():

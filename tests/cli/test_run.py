@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -253,7 +254,7 @@ def test_each_rank_of_torchrun_writes_its_own_report():
         ([*RUN, "--watch", "job.py:model", "job.py"], "names a file; write model"),
         *(
             ([*RUN, "--watch", name, "job.py"], f"--watch {name!r} is not a name")
-            for name in ("", "a,b", "layers[0]", "a..b", ":a", "a:", "a:b:c")
+            for name in ("", "a b", "layers[0]", "a..b", ":a", "a:", "a:b:c")
         ),
     ],
 )
@@ -313,6 +314,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.skipif(version("cuda-bindings") < "13", reason="it imports cuda as Python starts")
 def test_the_script_imports_its_own_modules_and_we_import_ours():
     files = ["attrs", "click", "cuda", "platform", "msgpack/__init__", "msgpack/exceptions"]
     write({f"{name}.py": "OWNER = 'script'" for name in files} | {"job.py": OWN_MODULES})

@@ -64,7 +64,7 @@ def in_parallel(work: Callable[[T], Source], builds: Sequence[T]) -> tuple[Sourc
         try:
             return in_order(pool.map(work, builds))
         finally:
-            pool.shutdown(cancel_futures=True)
+            pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C must not wait for a compile.
 
 
 def audit(build: Build, hashes: FileHashes) -> tuple[Source, Compiler | None]:

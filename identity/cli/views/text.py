@@ -6,10 +6,10 @@ from collections.abc import Iterable
 import click
 
 from identity.audit.model import Report
-from identity.cli.terminal import paragraph, print_table
+from identity.cli.terminal import print_table
 from identity.cli.views import layout
 from identity.findings import Severity
-from identity.text import count, one_line
+from identity.text import count, one_line, paragraph
 
 _COLOURS = {Severity.ERROR: "red", Severity.WARNING: "yellow", Severity.INFO: "blue"}
 
