@@ -50,7 +50,7 @@ def test_no_other_module_names_a_private_part_of_pytorch():
 @pytest.mark.parametrize(
     ("part", "victim", "purpose"),
     [
-        ("tensors", "torch._C._has_storage", "look at tensors"),
+        ("tensors", "torch._C.DisableTorchFunction", "look at tensors"),
         ("profiler_enabled", "torch.autograd._profiler_enabled", "tell whether a profiler"),
         (
             "hide_from_dynamo",
@@ -76,7 +76,7 @@ def test_a_part_that_is_missing_is_named_with_what_it_is_for(part, victim, purpo
 
 
 def test_a_part_that_answers_differently_is_not_relied_on(monkeypatch):
-    monkeypatch.setattr(torch._C, "_has_storage", lambda tensor: False)
+    monkeypatch.setattr(torch.Tensor, "_version", 0)
     monkeypatch.setattr(torch._C, "_get_cudnn_enabled", lambda: (True, True))
     for prove in torch_internals.tensors, lambda: torch_internals.setting("cudnn_enabled", bool):
         with pytest.raises(CaptureError, match="wrong answer for a sample"):

@@ -89,25 +89,14 @@ def pytree(torch: Any) -> Any:
 
 class Tensors(NamedTuple):
     without_overrides: Callable[[], AbstractContextManager[None]]  # of __torch_function__
-    has_storage: Callable[[Any], bool]
-    address: Callable[[Any], int]  # of the data, whatever a subclass makes of `data_ptr`
-    impl: Callable[[Any], int]  # the address of the C++ object behind a tensor or a storage
     writes: Callable[[Any], int]  # counts the updates in place
 
 
 @part("look at tensors")
 def tensors(torch: Any) -> Tensors:
-    found = Tensors(
-        torch._C.DisableTorchFunction,
-        torch._C._has_storage,
-        torch._C.TensorBase.data_ptr,
-        attrgetter("_cdata"),
-        attrgetter("_version"),
-    )
+    found = Tensors(torch._C.DisableTorchFunction, attrgetter("_version"))
     with found.without_overrides(), torch.inference_mode(False):
         sample = torch.empty(1, device="cpu")
-        require(found.has_storage(sample) and found.address(sample) == sample.data_ptr())
-        require(found.impl(sample) != found.impl(sample.untyped_storage()))
         require(found.writes(sample) < found.writes(sample.zero_()))
     return found
 
