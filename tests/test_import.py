@@ -1,6 +1,8 @@
 from tests.support import finish, start
 
-HEAVY = ("torch", "cupy", "triton", "cuda", "cryptography", "fsspec", "rich", "click", "psutil")
+HEAVY = ("torch", "cupy", "triton", "cryptography", "fsspec", "rich", "click", "psutil")
+# cuda-bindings 12.9 imports the empty package `cuda` as Python starts.
+HEAVY += ("cuda.bindings.driver", "cuda.core", "cuda.pathfinder")
 
 
 def test_a_cache_hit_imports_no_framework_and_nothing_heavy():

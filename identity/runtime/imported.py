@@ -47,12 +47,12 @@ def follow(undo: ExitStack) -> None:
     _catch_up()
     main = getattr(sys.modules.get("__main__"), "__dict__", {})
     # At start-up, the script has not been given its __file__ yet.
-    script = os.path.abspath("".join(sys.argv[:1]))
+    script = "".join(sys.argv[:1])
     if "__file__" in main:
         return
     if sys.argv[:1] == ["-"]:  # A script on stdin cannot be read twice.
         _add("__main__", "<stdin>", None)
-    elif os.path.isfile(script) and is_own("__main__", script):
+    elif os.path.isfile(script) and is_own("__main__", script := os.path.abspath(script)):
         _add("__main__", script, _hash(script))
 
 

@@ -37,7 +37,7 @@ class HostArray:
         if dtype != "bfloat16":
             return cls(dtype, np.array(values, dtype, order="C"), use)
         single = np.array(values, np.float32, order="C")
-        bits = single.view(np.uint32).astype(np.uint64)
+        bits = single.view(np.uint32).astype(np.int64)
         nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
         return cls(dtype, np.where(np.isnan(single), 0x7FC0, nearest_even).astype(np.uint16), use)
 

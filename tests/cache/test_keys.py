@@ -37,6 +37,7 @@ def test_every_field_is_in_the_key():
         "is_command": True,
     }
     manifests = {"files": {"1:a.h": "cd"}, "absent": (), "aliases": {"1:b.h": "1:a.h"}}
+    manifests["encoding"] = "ascii"
     assert requests.keys() == attrs.fields_dict(Request).keys()
     assert manifests.keys() == attrs.fields_dict(Manifest).keys()
     keys = [

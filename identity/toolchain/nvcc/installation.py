@@ -49,7 +49,11 @@ def find(
     subject = _REVISION, tuple(start), environment
     if (saved := hashes.recall(subject)) and (known := Installation(*saved)).holds():
         return known
-    began, found = time.time_ns(), _probe(start, {**for_wrappers, **environment})
+    with forks.delayed():
+        from identity.toolchain import scratch
+    began = time.time_ns()
+    with scratch.folder() as folder:  # nvcc would use /tmp, which may be read-only.
+        found = _probe(start, {**for_wrappers, **environment, "TMPDIR": str(folder)})
     statuses = [os.stat(path) for path in found.paths if os.path.exists(path)]
     if not found.wrappers and all(is_settled(status, began) for status in statuses):
         hashes.remember(subject, found)
