@@ -29,17 +29,17 @@ def call(
     """The arguments and the result are JSON values. Raises IdentityError if it gives none."""
     import subprocess
 
-    # A project's own attrs.py or cuda.py must not be taken for the package that we need.
-    script = os.path.realpath(getattr(sys.modules["__main__"], "__file__", "."))
-    project = {os.path.dirname(script), os.path.realpath(".")} - {_HOME}
-    path = [folder for folder in map(os.path.realpath, sys.path) if folder not in project]
+    # A child of ours is no worker of a job under `identity run`.
+    variables = {k: v for k, v in environment.items() if not k.startswith("_IDENTITY_RUN")}
+    if given := variables.get("PYTHONPATH"):
+        variables["PYTHONPATH"] = os.pathsep.join(_outside_the_project(given.split(os.pathsep)))
+    path = _outside_the_project(sys.path)
     try:
         done = subprocess.run(
             [sys.executable, "-P", "-c", _PROGRAM],
             input=json.dumps([path, function.__module__, function.__name__, arguments]).encode(),
             capture_output=True,
-            # A child of ours is no worker of a job under `identity run`.
-            env={k: v for k, v in environment.items() if not k.startswith("_IDENTITY_RUN")},
+            env=variables,
             cwd=directory,
             timeout=timeout,
         )
@@ -50,3 +50,10 @@ def call(
         last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise IdentityError(f"a child process of the audit ended with {done.returncode}: {last}")
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def _outside_the_project(folders: list[str]) -> list[str]:
+    """A project's own attrs.py or cuda.py must not be taken for the package that we need."""
+    script = os.path.realpath(getattr(sys.modules["__main__"], "__file__", "."))
+    project = {os.path.dirname(script), os.path.realpath(".")} - {_HOME}
+    return [folder for folder in map(os.path.realpath, folders) if folder not in project]

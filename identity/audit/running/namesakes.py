@@ -22,23 +22,26 @@ _IMPORTED_LATER = ("cryptography", "cuda", "elftools", "fsspec", "msgpack", "pac
 _INHERITED = "_IDENTITY_RUN_FOLDER"
 
 
-def keep_apart(loaded_by_python: Collection[str]) -> None:
-    """Call this last before the script. It changes nothing unless there is such a module."""
+def keep_apart(loaded_by_python: Collection[str], on_path: Collection[str]) -> None:
+    """Call this last before the script. It changes nothing unless there is such a module.
+
+    `on_path` has the project's folders that PYTHONPATH names. They must be off `sys.path` for now.
+    """
     is_spawned = sys.argv[:1] == ["-c"] and "from multiprocessing" in " ".join(sys.orig_argv)
-    if not (folder := (is_spawned and os.environ.get(_INHERITED)) or _folder_of_script()):
-        return
+    first = (is_spawned and os.environ.get(_INHERITED)) or _folder_of_script()
+    folders = [*filter(None, [first, *on_path])]
     ours = {name.partition(".")[0] for name in sys.modules}.union(_IMPORTED_LATER)
     specs = {
         name: spec
         for name in ours.difference(loaded_by_python)
-        if (theirs := _file_of(name, folder))
+        if (theirs := _file_of(name, folders))
         and (spec := find_spec(name))
         and spec.origin not in ("built-in", "frozen")  # Python never looks further for these.
         and os.path.realpath(spec.origin or "") != os.path.realpath(theirs)
     }
     if specs:
-        os.environ[_INHERITED] = folder
-        builtins.__import__ = _Imports(specs, folder, builtins.__import__)
+        os.environ[_INHERITED] = folders[0]
+        builtins.__import__ = _Imports(specs, folders, builtins.__import__)
 
 
 def _folder_of_script() -> str | None:
@@ -53,10 +56,10 @@ def _folder_of_script() -> str | None:
     return None if sys.flags.safe_path else os.path.dirname(os.path.realpath(script))
 
 
-def _file_of(name: str, folder: str) -> str | None:
+def _file_of(name: str, folders: list[str]) -> str | None:
     """A plain folder has no file, and never hides a module."""
     *packages, last = name.split(".")
-    spec = PathFinder.find_spec(last, [os.path.join(folder, *packages)])
+    spec = PathFinder.find_spec(last, [os.path.join(folder, *packages) for folder in folders])
     return spec.origin if spec else None
 
 
@@ -64,9 +67,12 @@ class _Imports:
     """Stands in for `__import__`. Our modules are in `sys.modules` only while we import them."""
 
     def __init__(
-        self, specs: Mapping[str, ModuleSpec], folder: str, original: Callable[..., ModuleType]
+        self,
+        specs: Mapping[str, ModuleSpec],
+        folders: list[str],
+        original: Callable[..., ModuleType],
     ) -> None:
-        self._specs, self._folder, self._original = specs, folder, original
+        self._specs, self._folders, self._original = specs, folders, original
         self._thread, self._lock = threading.local(), threading.RLock()
         self._aside = self._take_out()
 
@@ -110,7 +116,7 @@ class _Imports:
     def _take_out(self) -> dict[str, ModuleType]:
         """Removes from `sys.modules` each name for which the script's folder has a file."""
         names = [name for name in list(sys.modules) if name.partition(".")[0] in self._specs]
-        return {name: sys.modules.pop(name) for name in names if _file_of(name, self._folder)}
+        return {name: sys.modules.pop(name) for name in names if _file_of(name, self._folders)}
 
 
 def _load(spec: ModuleSpec) -> None:

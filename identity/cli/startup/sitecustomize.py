@@ -9,12 +9,28 @@ from importlib import import_module
 from importlib.machinery import PathFinder
 
 _HERE = os.path.dirname(__file__)
+_HOME = os.path.realpath(os.path.normpath(os.path.join(_HERE, "../../..")))
 
 
-def _install() -> None:
+def _install_apart() -> None:
+    """With PYTHONPATH=. the project's own json.py or attrs.py would be taken for ours."""
+    path = sys.path.copy()
+    try:
+        project = {os.getcwd(), os.path.dirname(os.path.realpath(sys.argv[0] or "-"))}
+    except OSError:  # The working directory has been removed.
+        project = set()
+    on_path = [folder for folder in path if os.path.realpath(folder) in project - {_HOME}]
+    sys.path[:] = [folder for folder in path if folder not in on_path]
+    try:
+        _install(on_path)
+    finally:
+        sys.path[:] = path
+
+
+def _install(on_path: list[str]) -> None:
     loaded_by_python = set(sys.modules)
     # The package may have been found through the working directory, which is no longer searched.
-    sys.path.insert(0, os.path.normpath(os.path.join(_HERE, "../../..")))
+    sys.path.insert(0, _HOME)
     try:
         import identity  # noqa: F401
     finally:
@@ -35,7 +51,7 @@ def _install() -> None:
         from identity.audit.running import recorder
 
         recorder.start(orders)
-    namesakes.keep_apart(loaded_by_python)
+    namesakes.keep_apart(loaded_by_python, on_path)
 
 
 sys.path[:] = [folder for folder in sys.path if folder != _HERE]
@@ -46,4 +62,4 @@ try:
         import_module(__name__)
 finally:
     if os.environ.get("_IDENTITY_RUN_PREFIX") == sys.prefix:
-        _install()
+        _install_apart()

@@ -11,5 +11,5 @@ def test_a_working_directory_that_was_removed_has_no_modules(workdir, monkeypatc
     os.mkdir("gone"), monkeypatch.chdir("gone"), os.rmdir(workdir / "gone")
     monkeypatch.setattr(sys, "argv", ["-c"])
     before = builtins.__import__
-    namesakes.keep_apart(())
+    namesakes.keep_apart((), ())
     assert builtins.__import__ is before
