@@ -18,7 +18,7 @@ RANK_VARIABLES = {
 _FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
 )
-_SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([KMGT])(?:i?B)?|B)?", re.IGNORECASE)
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([KMGT])(?:iB|i|B)?|B)?", re.IGNORECASE)
 _LONGEST_WAIT = 2_000_000  # This is 23 days. poll() takes at most 2**31 milliseconds.
 _LARGEST_SIZE = 1 << 62  # A report stores sizes as 64-bit numbers.
 # This dict is behind the real os.environ, whose `get` takes seven times as long to learn that a
@@ -84,6 +84,21 @@ def seconds(name: str, default: float) -> float:
 
 def size(name: str, default: int) -> int:
     return default if (value := text(name)) is None else parse_size(value, name)
+
+
+def check() -> None:
+    """Raises InputError now for a value that would otherwise fail only when it is first needed."""
+    for name in (
+        "IDENTITY_FAIL_ON_MISS",
+        "IDENTITY_NO_CACHE",
+        "IDENTITY_NO_COMPILER",
+        "IDENTITY_STRICT",
+    ):
+        flag(name)
+    for name in "IDENTITY_COMPILE_TIMEOUT", "IDENTITY_LOCK_TIMEOUT", "IDENTITY_REBUILD_TIMEOUT":
+        seconds(name, 0)
+    for name in "IDENTITY_CACHE_SIZE", "IDENTITY_MEMORY_SIZE":
+        size(name, 0)
 
 
 def parse_size(value: str, what: str) -> int:

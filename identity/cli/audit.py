@@ -9,6 +9,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from identity import settings
 from identity.audit import document, gather
 from identity.audit.checks import enforcement
 from identity.audit.collect.sources import Build
@@ -71,6 +72,7 @@ def command(
         raise click.UsageError("--sign needs -o or --json, to put the signed report somewhere.")
 
     # The arguments are checked before the builds, which may take minutes.
+    settings.check()
     rules = project.read(rules_file) if rules_file else project.find()
     enforcement.validate(rules)
     typed = [{**each, "source": source} for source in sources for each in flags.each_target(build)]

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from identity import cache
+from identity import cache, settings
 from identity.cli import flags
 from identity.cli.outputs import check_outputs
 from identity.cli.terminal import print_json, say, size
@@ -22,6 +22,7 @@ from identity.text import with_names_escaped
 @flags.as_json
 def command(source: Path, output: Path, build: dict[str, Any], as_json: bool) -> None:
     """Compile SOURCE through the cache."""
+    settings.check()
     check_outputs([output], [source])
     # `compile -o *.cu` would otherwise overwrite the first source.
     if output.suffix == ".cu" and output.exists():

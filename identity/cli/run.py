@@ -13,6 +13,7 @@ from typing import Literal
 
 import click
 
+from identity import settings
 from identity.audit import document, pinning
 from identity.audit.collect import environment
 from identity.audit.running import monitor
@@ -70,8 +71,8 @@ _DEFAULT_IF_PINNED = Path("identity-report-pinned.json")  # A run must not overw
 @click.option(
     "--strict",
     is_flag=True,
-    help="Fail on a choice not pinned or a kernel not cacheable, and raise instead of warning "
-    "for a change to what the guard learnt by itself.",
+    help="Fail on a tuning choice that is not pinned, on a kernel that cannot be cached, and on "
+    "any change that a graph's guard would only warn of.",
 )
 @click.option("--plan", "given_plan", hidden=True)  # `reproduce` asks for more than users can.
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as with python -m.")
@@ -93,6 +94,7 @@ def command(
     args: tuple[str, ...],
 ) -> None:
     """Run SCRIPT under identity.install(), and keep an audit report of it and its workers."""
+    settings.check()
     for name in watch:
         _check_name(name)
     check_script(script, is_module)

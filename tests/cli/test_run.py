@@ -315,10 +315,11 @@ if __name__ == "__main__":
 
 
 @pytest.mark.skipif(version("cuda-bindings") < "13", reason="it imports cuda as Python starts")
-def test_the_script_imports_its_own_modules_and_we_import_ours():
+@pytest.mark.parametrize("first", [[], ["."]])
+def test_the_script_imports_its_own_modules_and_we_import_ours(first):
     files = ["attrs", "click", "cuda", "platform", "msgpack/__init__", "msgpack/exceptions"]
     write({f"{name}.py": "OWNER = 'script'" for name in files} | {"job.py": OWN_MODULES})
-    printed = python(*RUN, "-o", "r.json", "job.py", PYTHONPATH=os.pathsep.join(ELSEWHERE))
+    printed = python(*RUN, "-o", "r.json", "job.py", PYTHONPATH=os.pathsep.join(first + ELSEWHERE))
     assert printed == (0, " ".join(10 * ["script"]) + "\n", "")
     assert "platform" in [module.name for module in audit.read("r.json").runtime.live.modules]
 
@@ -340,3 +341,11 @@ def test_a_child_goes_by_its_own_folder_whatever_its_arguments():
     write({"app/job.py": "import platform; print(platform.OWNER)"})
     printed = python(*RUN, "-o", "r.json", "launch.py", PYTHONPATH=str(REPO))
     assert printed == (0, "1\n", "")
+
+
+def test_an_earlier_runs_report_does_not_outlast_a_failure_to_write_this_ones():
+    job = "import os; os.environ['IDENTITY_CACHE_SIZE'] = 'large'"
+    write({"job.py": job, "r.json": "{}"})
+    status, _, errors = python(*RUN, "-o", "r.json", "job.py")
+    assert status == 0 and "r.json was not written: IDENTITY_CACHE_SIZE is 'large'" in errors
+    assert not Path("r.json").exists() or audit.read("r.json")

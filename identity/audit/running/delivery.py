@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import sys
+import time
 from collections.abc import Iterator
 
 from identity.audit.collect.snapshots import Folder, Snapshot
@@ -20,6 +21,7 @@ SETTINGS = (
     "XDG_CACHE_HOME",
 )
 WRITTEN = b"written"
+_STARTED = time.time()
 
 
 @contextlib.contextmanager
@@ -55,11 +57,23 @@ def excusing(orders: Orders) -> Iterator[None]:
     except (Exception, KeyboardInterrupt) as error:
         if orders.pid == os.getpid():
             _say(f"identity: {orders.report} was not written: {str(error) or repr(error)}")
+            _remove_earlier(orders.report)
     if getattr(sys, "last_type", None) is KeyboardInterrupt:
         # Python dies of SIGINT if the last code that it ran from text was interrupted, and our
         # imports may have run some since.
         with contextlib.suppress(KeyboardInterrupt):
             exec("raise KeyboardInterrupt")
+
+
+def _remove_earlier(report: str) -> None:
+    """It would be taken for this run's. A link stays, as /dev/stdout is one."""
+    with contextlib.suppress(OSError):
+        if (
+            not os.path.islink(report)
+            and os.path.isfile(report)
+            and os.path.getmtime(report) < _STARTED
+        ):
+            os.remove(report)
 
 
 def _ask_monitor(folder: Folder, timeout: float | None) -> bool:
