@@ -79,8 +79,12 @@ def test_every_finding_code_is_in_the_manual():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere_and_the_readme_leads_to_every_page(page):
-    for target in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text()):
-        assert (page.parent / target).exists()
+    for target, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
     assert page == PAGES[0] or f"(docs/{page.name})" in PAGES[0].read_text()
 
 

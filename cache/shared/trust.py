@@ -22,6 +22,8 @@ def trusted_keys(paths: Sequence[str] = ()) -> Trusted:
     keys = []
     if not paths:
         paths = (settings.text(TRUSTED_KEYS) or "").split(os.pathsep)
+        if any("," in path and not os.path.exists(settings.expand_home(path)) for path in paths):
+            raise InputError(f"{TRUSTED_KEYS} has a comma; separate its files with {os.pathsep!r}")
         keys = [own.public_key()] if (own := signing_key()) else []
     keys += [signing.public_key(path) for path in paths if path]
     if not keys:

@@ -63,7 +63,7 @@ def check_signature(
     """`files` maps names to their SHA-256. No payload is parsed before its signature holds."""
     signer = next((signing.key_id(key) for key in keys if envelope.is_from(key)), None)
     if signer is None:
-        tried = " or ".join(f"{signing.key_id(key):.12}" for key in keys)
+        tried = " or ".join(f"{signing.key_id(key):.16}" for key in keys)
         problem = f"it is not signed by the key {tried}, or was changed after signing"
         return SignatureCheck(False, None, (problem,), {})
     if envelope.payload_type != PAYLOAD_TYPE:

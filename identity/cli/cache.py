@@ -1,7 +1,9 @@
 """`identity cache`"""
 
+import contextlib
 import os
 import re
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -59,7 +61,7 @@ def stats(as_json: bool) -> None:
     )
 
 
-@command.command("list")
+@command.command("list", short_help="List the entries, here and on the remote.")
 @click.option(
     "--limit",
     type=click.IntRange(min=0),
@@ -122,7 +124,7 @@ def _show_remote(found: "Inventory") -> None:
         say(f"{unread} not read: {found.key_problem or found.read_problem or limits}.")
 
 
-@command.command("explain")
+@command.command("explain", short_help="Say whether a source would hit, and if not, why.")
 @click.argument("source")
 @click.argument("arguments", nargs=-1, metavar="[ARGS]...")
 @flags.build
@@ -135,6 +137,8 @@ def explain_source(
     For the name of a Triton kernel, or a Python file of them, say why each was last compiled. For a
     command of a build, give it after two dashes: explain -- nvcc -c k.cu
     """
+    if arguments and source.endswith(".cu"):
+        raise click.UsageError("Give one SOURCE, or two dashes and then a command of nvcc.")
     if not arguments and (builds := _of_triton(stores.current(), Path(source))):
         return _explain_builds(stores.current(), builds, as_json)
     store = ReadOnlyStore()
@@ -153,7 +157,24 @@ def explain_source(
         return print_json({"targets": dict(zip(build["arch"], documents, strict=True))})
     for subject, answer in answers:
         _show_explanation(subject, answer)
+    is_bare = not (arguments or build["include_dirs"] or build["options"])
+    if is_bare and not all(answer.hit for _, answer in answers):
+        _show_listed_flags(source)
     return None
+
+
+def _show_listed_flags(source: str) -> None:
+    """`warm` builds a listed kernel with its listed flags, which a user easily leaves out here."""
+    from identity.policies import rules
+
+    with contextlib.suppress(InputError):  # Faulty rules are for `audit` and `warm` to report.
+        project = rules.find()
+        for kernel in project.kernels:
+            build = next(kernel.builds())
+            words = [word for folder in build["include_dirs"] for word in ("-I", folder)]
+            words += [f"--option={option}" for option in build["options"]]
+            if words and os.path.realpath(kernel.source) == os.path.realpath(source):
+                say(f"{project.path} lists it with: {shlex.join(words)}")
 
 
 def _show_explanation(subject: str, answer: Explanation) -> None:

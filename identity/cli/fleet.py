@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from identity import settings
 from identity.cache.local import store as stores
 from identity.cli import flags
 from identity.cli.terminal import amount, print_json, say
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from identity.cache.shared.bundles import Summary
 
 
-@click.command("warm")
+@click.command("warm", short_help="Compile the project's listed kernels ahead of its jobs.")
 @click.option("--rules", "path", metavar="FILE", help="[default: the nearest pyproject.toml]")
 @flags.targets("In place of those listed.")
 @click.option("-j", "--jobs", type=click.IntRange(min=1), help="[default: one for each core]")
@@ -29,6 +30,7 @@ def warm(path: str | None, arch: tuple[str, ...], jobs: int | None, as_json: boo
     """
     from identity.cache.compiling import warming
 
+    settings.check()
     builds = _builds(path, arch)
     results = []
     for count, result in enumerate(warming.warm(builds, jobs), 1):
@@ -43,6 +45,9 @@ def warm(path: str | None, arch: tuple[str, ...], jobs: int | None, as_json: boo
         shared = sum(result.shared for result in results)
         counts = ", ".join(f"{count} {word}" for word, count in sorted(states.items()))
         say(counts + (f"; {shared} on the remote." if shared else "."))
+    is_reader = settings.text("IDENTITY_REMOTE") and not settings.text("IDENTITY_SIGNING_KEY")
+    if is_reader and any(result.origin == "compiled" for result in results):
+        say("Nothing was pushed, as IDENTITY_SIGNING_KEY is not set.", err=True)
     raise SystemExit(any(result.error for result in results))
 
 

@@ -14,4 +14,4 @@ def command(key: Path) -> None:
     """Make an Ed25519 key pair, KEY and KEY.pub. Nothing is overwritten."""
     public = signing.generate(key)
     say(f"{key}: the private key; keep it secret")
-    say(f"{public}: the public key, {signing.key_id(signing.public_key(public)):.12}")
+    say(f"{public}: the public key, {signing.key_id(signing.public_key(public)):.16}")

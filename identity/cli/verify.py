@@ -30,7 +30,7 @@ def command(signed: Path, binaries: tuple[Path, ...], keys: tuple[str, ...], as_
         print_json(result)
     elif result.verified:
         signer = next(path for path, key in trusted.items() if signing.key_id(key) == result.signer)
-        say(f"{signed} is signed by {signer} ({result.signer:.12}).")
+        say(f"{signed} is signed by {signer} ({result.signer:.16}).")
         for name, subject in result.subjects.items():
             say(f"{name} is its subject {subject}.")
     else:

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from identity.bridge import wire
 from identity.cli import ledger as command
-from identity.cli.terminal import printable
 from identity.errors import InputError
 from identity.policies.ledger import file as ledger_file
 from identity.policies.ledger.entries import Claim
+from identity.text import printable
 from tests.bridge.test_bridge import GIB, job
 from tests.policies.ledger.test_ledger import GOOD, SAMPLE
 

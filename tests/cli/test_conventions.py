@@ -16,7 +16,7 @@ from click.testing import CliRunner
 from identity import signing
 from identity.cli import main
 from tests.release.test_flags import walk
-from tests.support import KERNEL, REPO, start, write
+from tests.support import KERNEL, PROJECT, REPO, start, write
 
 ASCII = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
 ENDLESS = """
@@ -85,7 +85,7 @@ def test_any_of_several_keys_may_have_signed_and_a_files_name_may_hold_a_comma()
     for keys in ["new.pub,old.pub"], ["old.pub", "--key", "a,b.pub"]:
         assert "is signed by old.pub" in run("verify", "r.json", "--key", *keys)
     refusal = run("verify", "r.json", "--key", "new.pub", "--key", "a,b.pub", status=1)
-    assert re.search(r"not signed by the key \w{12} or \w{12},", refusal)
+    assert re.search(r"not signed by the key \w{16} or \w{16},", refusal)
 
 
 def test_a_comma_in_a_macro_is_part_of_its_value():
@@ -118,6 +118,23 @@ def test_a_huge_setting_stands_for_no_limit(monkeypatch):
         monkeypatch.setenv(f"IDENTITY_{name}", 400 * "9")
     assert "compiled" in run("compile", "k.cu", "--arch", "sm_90", "-o", "o")
     assert run("cache", "stats", "--json")["cap"] == 1 << 62
+
+
+@pytest.mark.parametrize("command", ["audit", "run k.cu", "compile k.cu -o o", "cache warm"])
+def test_a_bad_setting_is_refused_before_it_is_needed(command, monkeypatch):
+    monkeypatch.setattr(os, "execve", pytest.fail)
+    monkeypatch.setenv("IDENTITY_CACHE_SIZE", "10Gi")
+    monkeypatch.setenv("IDENTITY_COMPILE_TIMEOUT", "30m")
+    assert "IDENTITY_COMPILE_TIMEOUT is '30m'" in run(*command.split(), status=2)
+    assert run("cache", "stats", "--json")["cap"] == 10 << 30
+
+
+def test_explain_takes_one_source_and_points_to_the_flags_that_the_project_lists():
+    assert "Give one SOURCE" in run("cache", "explain", "k.cu", "k.cu", status=2)
+    write({"pyproject.toml": PROJECT})
+    hint = "pyproject.toml lists it with: -I inc --option=-DBK=32"
+    assert hint in run("cache", "explain", "k.cu", "--arch", "sm_90").replace(f"{Path.cwd()}/", "")
+    assert "lists it" not in run("cache", "explain", "k.cu", "--arch", "sm_90", "-DBK=8")
 
 
 def test_a_name_that_the_locale_lacks_gives_a_result_or_says_what_to_set():

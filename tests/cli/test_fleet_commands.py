@@ -42,7 +42,6 @@ def test_what_is_warmed_and_shipped_hits_on_another_machine(fleet):
 
 
 def test_warming_pushes_what_was_cached_before_too(fleet, workdir, monkeypatch):
-    pytest.importorskip("fsspec")
     origin("sm_80")
     monkeypatch.setenv("IDENTITY_REMOTE", str(workdir / "shared"))
     kernels = cache("warm", "--json")["kernels"]
@@ -53,7 +52,6 @@ def test_warming_pushes_what_was_cached_before_too(fleet, workdir, monkeypatch):
 
 
 def test_warming_with_a_new_key_lets_the_old_one_go(fleet, workdir, monkeypatch):
-    pytest.importorskip("fsspec")
     monkeypatch.setenv("IDENTITY_REMOTE", str(workdir / "shared"))
     cache("warm")
     fleet.new_machine(signs="new", trusts=("ci", "new"))
@@ -63,7 +61,6 @@ def test_warming_with_a_new_key_lets_the_old_one_go(fleet, workdir, monkeypatch)
 
 
 def test_warming_fails_if_it_cannot_push(workdir, monkeypatch):
-    pytest.importorskip("fsspec")
     cache("warm")
     monkeypatch.setenv("IDENTITY_REMOTE", str(workdir / "k.cu"))
     assert "it was not pushed" in cache("warm", status=1)

@@ -24,17 +24,18 @@ def check(remote: RemoteHealth) -> Iterator[Finding]:
         if problem:
             yield finding(code, f"{name} {what}: {problem}", Severity.ERROR)
     listed = f"of the {count(remote.listed, 'entry', 'entries')} listed in {remote.url}"
-    if strangers := sum(remote.untrusted.values()):
+    strangers = sum(remote.untrusted.values())
+    # A signer can still fill the remote, as one does after a change of keys.
+    is_useless = strangers + len(remote.damaged) == remote.listed and not remote.signer
+    severity = Severity.ERROR if is_useless else Severity.WARNING
+    if strangers:
         keys = some([f"{key} ({entries})" for key, entries in sorted(remote.untrusted.items())])
         message = f"{strangers} {listed} will not be served, as their key is not trusted: {keys}"
-        # A signer can still fill the remote, as one does after a change of keys.
-        is_useless = strangers == remote.listed and not remote.signer
-        severity = Severity.ERROR if is_useless else Severity.WARNING
         yield finding("remote-untrusted", message, severity)
     if remote.damaged:
         lines = abridged([f"{path}: {why}" for path, why in remote.damaged.items()], _DAMAGED_SHOWN)
         headline = f"{len(remote.damaged)} {listed} will not be served, because of damage:"
-        yield finding("remote-damaged", "\n".join([headline, *lines]))
+        yield finding("remote-damaged", "\n".join([headline, *lines]), severity)
     if remote.is_new and not remote.write_problem:
         yield finding(
             "remote-empty", f"{name} does not exist; a push will create it", Severity.INFO

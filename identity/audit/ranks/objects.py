@@ -30,9 +30,10 @@ _KNOWN_BY_REPR_IF_IMPORTED = {
     "numpy": ("dtype", "datetime64", "timedelta64", "longdouble", "complexfloating"),
 }
 # These libraries keep attributes that are not part of the value. Those of transformers are the
-# process's place in the job, which it fills in itself.
+# process's place in the job, which it fills in itself, and a hash that differs between processes.
 _NOT_OF_THE_VALUE = {
     "pydantic.main.BaseModel": ("__pydantic_fields_set__", "__fields_set__"),
+    "transformers.generation.configuration_utils.GenerationConfig": ("_original_object_hash",),
     "transformers.training_args.TrainingArguments": (
         "local_rank",
         "distributed_state",

@@ -148,7 +148,7 @@ class Search:
             if not (earlier := run.traces()):
                 raise InputError(
                     "the script called no module and stepped no optimizer, so it has no step to "
-                    "compare; give its results to identity.trace.note()"
+                    "compare; import torch in it, and give its results to identity.trace.note()"
                 )
             is_whole = run.has_ended or bool(self._steps and _reach(earlier).steps >= self._steps)
 

@@ -245,7 +245,10 @@ def test_the_configurations_of_transformers_and_peft(tmp_path):
     def config(n, local_rank):
         args = transformers.TrainingArguments(tmp_path, seed=n, local_rank=local_rank, use_cpu=True)
         llama = transformers.LlamaConfig(my_own=n)
-        return {"args": args, "llama": llama, "lora": peft.LoraConfig(target_modules=["q", f"{n}"])}
+        lora = peft.LoraConfig(target_modules=["q", f"{n}"])
+        generation = transformers.GenerationConfig()
+        generation._original_object_hash = local_rank  # It is a hash of text, so it is salted.
+        return {"args": args, "llama": llama, "lora": lora, "generation": generation}
 
     assert differences(config(1, 0), config(1, 1)) == []
     named = [line.split()[1] for line in differences(config(1, 0), config(2, 1))]
