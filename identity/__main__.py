@@ -1,11 +1,13 @@
 """The `identity` command."""
 
-import os
 import sys
+
+from identity import search_path
 
 
 def main(name: str | None = None) -> None:
-    _leave_out_the_working_directory()
+    # `python -m` and PYTHONPATH=. put the working directory before our dependencies.
+    sys.path[:] = search_path.without_project(sys.path)
     match sys.argv[1:]:
         # A build runs the launcher for every file, and importing click would be a fifth of a hit.
         case ["wrap", nvcc, *arguments] if not nvcc.startswith("-"):
@@ -19,17 +21,6 @@ def main(name: str | None = None) -> None:
                 cli.start(name)
             except KeyboardInterrupt:  # It came before the command could take it.
                 sys.exit(130)
-
-
-def _leave_out_the_working_directory() -> None:
-    """`python -m` and PYTHONPATH=. search it first, and a project may have its own click.py."""
-    home = os.path.dirname(os.path.dirname(__file__))
-    try:
-        if not os.path.samefile(".", home):
-            here = os.getcwd()
-            sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != here]
-    except OSError:  # It has been removed, so nothing is found in it.
-        pass
 
 
 if __name__ == "__main__":

@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from identity.errors import IdentityError
+from identity.search_path import without_project
 
-_HOME = os.path.realpath(os.path.abspath(f"{__file__}/../../../.."))
 _PROGRAM = """
 import importlib, json, sys
 sys.path[:], module, name, arguments = json.load(sys.stdin)
@@ -31,9 +31,14 @@ def call(
 
     # A child of ours is no worker of a job under `identity run`.
     variables = {k: v for k, v in environment.items() if not k.startswith("_IDENTITY_RUN")}
+    script = getattr(sys.modules["__main__"], "__file__", "")
+
+    def searched(folders: list[str]) -> list[str]:
+        return [os.path.abspath(folder) for folder in without_project(folders, script)]
+
     if given := variables.get("PYTHONPATH"):
-        variables["PYTHONPATH"] = os.pathsep.join(_outside_the_project(given.split(os.pathsep)))
-    path = _outside_the_project(sys.path)
+        variables["PYTHONPATH"] = os.pathsep.join(searched(given.split(os.pathsep)))
+    path = searched(sys.path)
     try:
         done = subprocess.run(
             [sys.executable, "-P", "-c", _PROGRAM],
@@ -50,10 +55,3 @@ def call(
         last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise IdentityError(f"a child process of the audit ended with {done.returncode}: {last}")
     return json.loads(done.stdout.splitlines()[-1])
-
-
-def _outside_the_project(folders: list[str]) -> list[str]:
-    """A project's own attrs.py or cuda.py must not be taken for the package that we need."""
-    script = os.path.realpath(getattr(sys.modules["__main__"], "__file__", "."))
-    project = {os.path.dirname(script), os.path.realpath(".")} - {_HOME}
-    return [folder for folder in map(os.path.realpath, folders) if folder not in project]

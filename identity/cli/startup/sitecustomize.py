@@ -9,33 +9,25 @@ from importlib import import_module
 from importlib.machinery import PathFinder
 
 _HERE = os.path.dirname(__file__)
-_HOME = os.path.realpath(os.path.normpath(os.path.join(_HERE, "../../..")))
 
 
-def _install_apart() -> None:
-    """With PYTHONPATH=. the project's own json.py or attrs.py would be taken for ours."""
-    path = sys.path.copy()
+def _start() -> None:
+    loaded_by_python, path = set(sys.modules), sys.path.copy()
     try:
-        project = {os.getcwd(), os.path.dirname(os.path.realpath(sys.argv[0] or "-"))}
-    except OSError:  # The working directory has been removed.
-        project = set()
-    on_path = [folder for folder in path if os.path.realpath(folder) in project - {_HOME}]
-    sys.path[:] = [folder for folder in path if folder not in on_path]
-    try:
-        _install(on_path)
+        # We may have been found through the working directory, which is no longer searched.
+        sys.path.insert(0, os.path.normpath(os.path.join(_HERE, "../../..")))
+        from identity import search_path
+
+        sys.path[:] = search_path.without_project(path, sys.argv[0])
+        from identity.audit.running import namesakes
+
+        _install()
+        namesakes.keep_apart(loaded_by_python, [each for each in path if each not in sys.path])
     finally:
         sys.path[:] = path
 
 
-def _install(on_path: list[str]) -> None:
-    loaded_by_python = set(sys.modules)
-    # The package may have been found through the working directory, which is no longer searched.
-    sys.path.insert(0, _HOME)
-    try:
-        import identity  # noqa: F401
-    finally:
-        del sys.path[0]
-    from identity.audit.running import namesakes
+def _install() -> None:
     from identity.audit.running.orders import HELPER, Orders
     from identity.installing import install
 
@@ -51,7 +43,6 @@ def _install(on_path: list[str]) -> None:
         from identity.audit.running import recorder
 
         recorder.start(orders)
-    namesakes.keep_apart(loaded_by_python, on_path)
 
 
 sys.path[:] = [folder for folder in sys.path if folder != _HERE]
@@ -62,4 +53,4 @@ try:
         import_module(__name__)
 finally:
     if os.environ.get("_IDENTITY_RUN_PREFIX") == sys.prefix:
-        _install_apart()
+        _start()
