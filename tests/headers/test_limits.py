@@ -27,6 +27,7 @@ BOMBS = {
 }
 
 
+@pytest.mark.slow
 def test_bombs_end_in_a_finding_under_a_memory_cap(workdir):
     write(workdir, {f"{n}.h": f'#include "{n + 1}.h"\n' * 2 for n in range(60)})
     write(workdir, {"60.h": "", "cycle.h": '#include "cycle.h"', "bombs.json": json.dumps(BOMBS)})

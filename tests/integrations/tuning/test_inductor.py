@@ -17,6 +17,7 @@ def machine_in(folder, **variables):
 
 
 @needs_triton
+@pytest.mark.slow
 def test_a_choice_is_recorded_from_inductors_cache_too_and_a_pin_beats_that_cache(tmp_path):
     a, b = machine_in(tmp_path / "a", FASTEST="1"), machine_in(tmp_path / "b", FASTEST="9999")
     cold, other = a.run("cold.json", KERNEL).result, b.run("cold.json", KERNEL).result
