@@ -41,9 +41,9 @@ if TYPE_CHECKING:
 
 @contextlib.contextmanager
 def without_collections() -> Iterator[None]:
-    """Turns the collector off. `read` and `guard` make enough objects to start a full collection.
+    """A dead graph that is collected during a capture breaks it.
 
-    A full collection is slow, and a graph that dies in one breaks the capture.
+    We make enough objects there to start a collection that the program alone would not have had.
     """
     enabled = gc.isenabled()
     gc.disable()
@@ -67,6 +67,7 @@ class Recording:
         self._learning = None
         undo = contextlib.ExitStack()
         self.close = weakref.finalize(self, undo.close)  # A capture may never reach its end.
+        undo.enter_context(without_collections())
         if "torch" in sys.modules:
             from identity.graph.dependencies.learning import Learning
 
@@ -190,13 +191,11 @@ def capturing(
     `begin` and `end` raise CaptureError. `finish` makes the guard. `discard` is called if anything
     fails after the capture has begun.
     """
-    with keeping_graphs(), contextlib.ExitStack() as stack:
-        stack.callback(recording.close)
+    with keeping_graphs(), contextlib.closing(recording):
         begin()
         try:
             try:
                 yield
-                stack.enter_context(without_collections())
                 recording.read()
             except BaseException:
                 with contextlib.suppress(CaptureError):  # The first error is the one to report.

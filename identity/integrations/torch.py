@@ -19,7 +19,7 @@ from identity.graph import torch as guarded
 from identity.graph.guard.guard import Guard, live
 from identity.graph.memory import allocations, torch_blocks
 from identity.graph.memory import torch as torch_memory
-from identity.graph.recording.lifecycle import Recording, without_collections
+from identity.graph.recording.lifecycle import Recording
 from identity.graph.recording.options import Options
 from identity.patching import Unrecognised, wrap
 from identity.torch_internals import modules
@@ -93,7 +93,6 @@ def _capture_begin(
     graph._recording = recording
 
 
-@without_collections()
 def _capture_end(original: Method, graph: Any) -> None:
     recording: Recording | _Failure | None = vars(graph).pop("_recording", None)
     if isinstance(recording, Recording):

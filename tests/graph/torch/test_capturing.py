@@ -16,6 +16,7 @@ def test_a_replay_is_checked_first_and_a_reset_ends_that(simulator):
     x, settings = torch.ones(2), {"step": 1}
     with capture(watch=[settings]) as graph:
         x.add_(settings["step"])
+        assert not gc.isenabled()
     graph.replay()
     settings["step"] = 2
     assert list(causes(graph).values()) == ["value"]

@@ -1,6 +1,7 @@
 """On a GPU: what a PyTorch capture records, watches and refuses."""
 
 import copy
+import gc
 import logging
 
 import pytest
@@ -376,3 +377,22 @@ def test_an_argument_that_only_compares_equal_is_captured_again(x):
                 plain.signbit().tolist(),
             )
     assert graphed.captures == 4
+
+
+@pytest.mark.parametrize("is_installed", [False, True])
+def test_a_dead_graph_is_not_collected_during_a_capture(is_installed, x, request):
+    if is_installed:
+        identity.install()
+        request.addfinalizer(identity.uninstall)
+    gc.collect()
+    cycle = [torch.cuda.CUDAGraph()]
+    cycle.append(cycle)
+    with torch.cuda.graph(cycle[0]):
+        x * 2
+    graph = torch.cuda.CUDAGraph()
+    with (torch.cuda.graph if is_installed else capture)(graph):
+        y = x * 3
+        del cycle
+        assert len([[] for _ in range(1_000_000)])  # This many would start a full collection.
+    graph.replay()
+    assert y[0].item() == 3 and gc.isenabled()
