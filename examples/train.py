@@ -8,7 +8,7 @@ device = "cuda" if torch.cuda.is_available() else "cpu"
 model = nn.Sequential(nn.Linear(64, 512), nn.LayerNorm(512), nn.GELU(), nn.Linear(512, 1))
 model.to(device)
 if device == "cuda":
-    model.compile(options={"max_autotune_pointwise": True})
+    model = torch.compile(model, options={"max_autotune_pointwise": True})
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 
 for _ in range(10):
