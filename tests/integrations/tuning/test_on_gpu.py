@@ -34,8 +34,13 @@ def test_a_pin_brings_a_transformers_bits_back(tmp_path, mode, more, expected):
     pytest.importorskip("transformers")
     a, b, c = (Machine(tmp_path / name, **RANDOM, **more) for name in "abc")
     program = TRAINING, mode, 1
-    cold = [m.start("-m", "identity", "run", "-o", "cold.json", *program) for m in (a, b)]
-    first, second = (Ended(process).result for process in cold)
+    cold = "-m", "identity", "run", "-o", "cold.json", *program
+    first, second = (Ended(process).result for process in [a.start(*cold), b.start(*cold)])
+    # The choices are random, so now and then two machines agree in all that decide the bits.
+    for name in "def":
+        if second["bits"] == first["bits"]:
+            b = Machine(tmp_path / name, **RANDOM, **more)
+            second = Ended(b.start(*cold)).result
     assert first["timings"] and first["bits"] != second["bits"]
     assert tuners(a, "cold.json") >= expected
     pin = a.folder / "cold.json"
